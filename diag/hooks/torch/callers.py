@@ -1,6 +1,7 @@
-"""Tells the empty tensors that Python code asks for from those that native code makes, and then fills, for itself."""
+"""What the Python code behind a native call asked for, as the names in its bytecode tell."""
 
 import dis
+import itertools
 import sys
 from types import CodeType, FrameType
 
@@ -30,9 +31,10 @@ def calling_frame() -> FrameType | None:
 
 
 def asks_for_empty(frame: FrameType | None) -> bool:
+    """Otherwise native code made the empty tensor, and then fills it, for itself."""
     if frame is None:
         return False
-    names = _names_in_call(frame.f_code, frame.f_lasti)
+    names = names_in_call(frame.f_code, frame.f_lasti)
     if not _ALLOCATORS.isdisjoint(names):
         return True
     renamed = (frame.f_globals.get(name) for name in names)
@@ -46,10 +48,10 @@ def only_views_as_array() -> bool:
         return True
     while frame is not None and str(frame.f_globals.get("__name__")).startswith(("torch.", "diag.")):
         frame = frame.f_back
-    return frame is not None and "asarray" in _names_in_call(frame.f_code, frame.f_lasti)
+    return frame is not None and "asarray" in names_in_call(frame.f_code, frame.f_lasti)
 
 
-def _names_in_call(code: CodeType, offset: int) -> frozenset[str]:
+def names_in_call(code: CodeType, offset: int) -> frozenset[str]:
     """The names in the expression that the instruction at `offset` completes."""
     if (known := _names.get((id(code), offset))) is None:
         if len(_names) >= MOST_CALLS:
@@ -59,7 +61,7 @@ def _names_in_call(code: CodeType, offset: int) -> frozenset[str]:
 
 
 def _read_names(code: CodeType, offset: int) -> frozenset[str]:
-    earlier = [each for each in dis.get_instructions(code) if each.offset <= offset]
+    earlier = list(itertools.takewhile(lambda each: each.offset <= max(offset, 0), dis.get_instructions(code)))
     start = _start(earlier[-1])
     names = set()
     for instruction in reversed(earlier):

@@ -1,11 +1,7 @@
 """Shows the holder search the references that torch keeps in C++."""
 
-import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import compress, starmap
-from types import FrameType
 from typing import Any
 
 import torch
@@ -14,21 +10,19 @@ from diag.capture.holders.references import Named, Reference, Through, instance_
 from diag.capture.inspector import Inspector, Memory
 from diag.capture.recorder import Recorder
 from diag.capture.scopes import ThreadScopes
-from diag.capture.stacks import frames_from
+from diag.hooks.torch import autograd_state
+from diag.hooks.torch.autograd_state import field
 from diag.hooks.torch.storages import Storages, dense_parts
 from diag.hooks.torch.torchscript import untraced
 from diag.trace.events import Region
 
 _C: Any = torch._C
-_MOST_TRIES = 8
-_SAVED = "_raw_saved_"
 
 
 class TorchInspector(Inspector):
     def __init__(self, recorder: Recorder, storages: Storages) -> None:
         self._recorder = recorder
         self._storages = storages
-        self._saved_names: dict[type, list[str]] = {}
 
     def knows(self, kind: type) -> bool:
         return issubclass(kind, torch.Tensor | torch.UntypedStorage | torch.nn.Module) or _is_node(kind)
@@ -62,11 +56,11 @@ class TorchInspector(Inspector):
         if issubclass(type(owner), torch.Tensor):
             yield from _tensor_references(owner)
         elif _is_node(type(owner)):
-            yield from self._node_references(owner)
+            yield from _node_references(owner)
 
     def better_names(self, owner: Any) -> Iterator[Named]:
         if issubclass(type(owner), torch.Tensor):
-            yield Reference(_tensor_field(owner, "_backward_hooks"), "hooks", "._backward_hooks")
+            yield Reference(field("_backward_hooks")(owner), "hooks", "._backward_hooks")
         if not issubclass(type(owner), torch.nn.Module):
             return
         indexed = issubclass(type(owner), torch.nn.Sequential | torch.nn.ModuleList | torch.nn.ParameterList)
@@ -79,60 +73,20 @@ class TorchInspector(Inspector):
             elif name.endswith("_hooks"):
                 yield Reference(value, "hooks", f".{name}")
 
-    def _node_references(self, node: Any) -> Iterator[Reference]:
-        kind = type(node)
-        for index, (following, _) in enumerate(node.next_functions):
-            yield Reference(following, "graph", f".next_functions[{index}][0]")
-        if kind is _C._functions.AccumulateGrad:
-            yield Reference(node.variable, "saved", ".variable")
-        if kind not in self._saved_names:
-            self._saved_names[kind] = [name for name in dir(kind) if name.startswith(_SAVED)]
-        # `_saved_*` would run checkpointed code again, and raises after an optimizer step.
-        for name in self._saved_names[kind]:
-            try:
-                saved = _read_safely(getattr, node, name)
-            except RuntimeError:
-                continue  # a backward pass has released it
-            if isinstance(saved, tuple):
-                for index, each in enumerate(saved):
-                    yield Reference(_read_safely(getattr, each, "data"), "saved", f".{name}[{index}].data")
-            elif saved is not None:
-                yield Reference(_read_safely(getattr, saved, "data"), "saved", f".{name}.data")
 
-
-def _read_safely(read: Callable[..., Any], *arguments: object) -> Any:
-    """None while another thread may be dropping a saved tensor or a `.grad`. `read` must be written in C.
-
-    torch gives up the GIL half-way through such a drop, and to read the tensor then is a crash.
-    """
-    own = threading.get_ident()
-    for _ in range(_MOST_TRIES):
-        frames = sys._current_frames()
-        try:
-            if any(map(_may_drop, [frame for thread, frame in frames.items() if thread != own])):
-                return None
-            # No bytecode runs from the second look to the read, so no thread can move on between them.
-            has_not_moved = map(frames.__eq__, starmap(sys._current_frames, [()]))
-            for value in starmap(read, compress([arguments], has_not_moved)):
-                return value
-        finally:
-            frames.clear()  # it has this very frame
-    return None
-
-
-def _may_drop(innermost: FrameType) -> bool:
-    codes = (frame.f_code for frame in frames_from(innermost))
-    return any(code.co_name == "_engine_run_backward" or "grad" in code.co_names for code in codes)
+def _node_references(node: Any) -> Iterator[Reference]:
+    for index, (following, _) in enumerate(node.next_functions):
+        yield Reference(following, "graph", f".next_functions[{index}][0]")
+    if type(node) is _C._functions.AccumulateGrad:
+        yield Reference(node.variable, "saved", ".variable")
+    for path, saved in autograd_state.saved_tensors(node):
+        yield Reference(saved, "saved", path)
 
 
 def _is_node(kind: type) -> bool:
     return issubclass(kind, _C._FunctionBase) or (
         "next_functions" in vars(kind) and "_register_hook_dict" in vars(kind) and kind.__module__ == "builtins"
     )
-
-
-def _tensor_field(tensor: torch.Tensor, name: str) -> Any:
-    return vars(_C.TensorBase)[name].__get__(tensor)
 
 
 def _unwrapped(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -142,12 +96,13 @@ def _unwrapped(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def _tensor_references(tensor: torch.Tensor) -> Iterator[Reference]:
     yield Reference(_unwrapped(tensor), "field", ")", "torch.func.debug_unwrap(")
-    base = _tensor_field(tensor, "_base")
+    base = field("_base")(tensor)
     yield Reference(base, "base", "._base")
-    try:
-        node = _tensor_field(tensor, "grad_fn")
-    except RuntimeError:
-        return  # a view whose base changed in a way that autograd refuses; the base has the graph
-    yield Reference(node, "graph", ".grad_fn")
-    if node is None or _tensor_field(tensor, "retains_grad"):
-        yield Reference(_read_safely(vars(_C.TensorBase)["grad"].__get__, tensor), "gradient", ".grad", settable=True)
+    found = autograd_state.grad_fn(tensor, base)
+    for node in found:
+        yield Reference(node, "graph", ".grad_fn")
+    if not found and base is not None:
+        for node in autograd_state.grad_fn(base, None):
+            yield Reference(node, "graph", "._base.grad_fn")
+    if found == [None] or field("retains_grad")(tensor):  # or torch would warn
+        yield Reference(autograd_state.gradient(tensor), "gradient", ".grad", settable=True)

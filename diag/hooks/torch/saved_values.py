@@ -17,6 +17,7 @@ from diag.capture.buffers import Buffer
 from diag.capture.host_memory import Window
 from diag.capture.recorder import Recorder
 from diag.capture.scopes import ThreadScopes
+from diag.hooks.torch.autograd_state import saved_names
 from diag.hooks.torch.dispatch import Call, OpObserver, next_node_number, running_node
 from diag.hooks.torch.effects import Effects
 from diag.hooks.torch.storages import Storages, dense_parts
@@ -151,9 +152,9 @@ def _fingerprint(buffer: Buffer, window: Window) -> int:
 def _has_saved(node: Any, tensor: torch.Tensor) -> bool:
     """Whether the node saved this memory; it also reads gradients, and whatever its hooks read."""
     storage = tensor.untyped_storage()
-    for name in (name for name in dir(type(node)) if name.startswith("_raw_saved_")):
+    for name in saved_names(type(node)):
         try:
-            # Not `_saved_*`, which would run checkpointed code again.
+            # The node is running on this thread, and is released only after that.
             saved = getattr(node, name)
             values = [each.data for each in (saved if isinstance(saved, tuple) else (saved,)) if each is not None]
         except RuntimeError:  # already released
