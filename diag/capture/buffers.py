@@ -40,6 +40,13 @@ class Claim(weakref.ref[object]):
     nbytes: int
 
 
+class Sequel(weakref.ref[object]):
+    """What is to be done once an object has died."""
+
+    __slots__ = ("action",)
+    action: Callable[[], object]
+
+
 @dataclass(slots=True, eq=False)
 class Block:
     """Memory whose allocator reports its end, by passing this to `Buffers.report_death`."""
@@ -67,11 +74,12 @@ class Buffers:
         self._shared: dict[str, list[Buffer]] = {}  # by device, in order of address
         self.lock = threading.RLock()
         # A death only appends here, in C. Python code run then could deadlock, and would swallow Ctrl-C.
-        self._deaths: deque[Claim | Block | FreeCause] = deque()
+        self._deaths: deque[Claim | Block | Sequel | FreeCause] = deque()
         self.report_death: Callable[[Block], None] = self._deaths.append
         # By thread: records an allocation that was put off, in the hope of learning what array it is for.
         self.unannounced: dict[int, Callable[[], object]] = {}
         self._blocks: set[Block] = set()
+        self._sequels: dict[int, Sequel] = {}  # by their own ids
         self._cause: FreeCause = "released"
         self._tables: list[dict[int, Any]] = []
 
@@ -161,6 +169,12 @@ class Buffers:
             buffer.kind = kind
             self._emit(Label(buffer.id, kind))
 
+    def after_death(self, owner: object, action: Callable[[], object]) -> None:
+        """As `weakref.finalize`, but the action runs when deaths are next settled, on whichever thread does that."""
+        sequel = Sequel(owner, self._deaths.append)
+        sequel.action = action
+        self._sequels[id(sequel)] = sequel
+
     def on_collection(self, phase: str, info: object) -> None:
         self._deaths.append("collected" if phase == "start" else "released")
 
@@ -192,11 +206,13 @@ class Buffers:
         pairs = ((new.buffer, before.get((new.owner, new.address, new.nbytes))) for new in list(self._blocks))
         return same | {new.id: old.id for new, old in pairs if new and old}
 
-    def _settle_one(self, death: Claim | Block | FreeCause) -> None:
+    def _settle_one(self, death: Claim | Block | Sequel | FreeCause) -> None:
         if isinstance(death, Claim):
             self.drop(death, self._cause)
         elif isinstance(death, Block):
             self._end(death, "moved" if death.moved else self._cause)
+        elif isinstance(death, Sequel):
+            self._sequels.pop(id(death)).action()
         else:
             self._cause = death
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from diag.capture.recorder import Recorder
 
 ALWAYS_SEARCHED = 8  # a loop that skips its failures may have thousands; later ones are searched at doubling intervals
+_ELSEWHERE = "Memory ran out in a worker process, not in this one. --follow-children records the workers."
 
 
 class Request(NamedTuple):
@@ -82,6 +83,9 @@ class Failures:
     def _uncaught(self, thread: ThreadScopes, outermost: BaseException) -> None:
         for error in _causes(outermost):
             if request := self._read(error):
+                if _is_from_worker(error):
+                    self._recorder.gap(_ELSEWHERE)
+                    return
                 known = (each for each in list(self._latest.values()) if each.error == id(error))
                 failure = next(known, None) or self._new(request, error)
                 if not failure.is_searched:
@@ -121,6 +125,13 @@ class Failures:
             if recorder.user_code.owns(frame.f_code.co_filename, frame.f_globals):
                 site = recorder.stacks.site(frame, line, site)
         return site
+
+
+def _is_from_worker(error: BaseException) -> bool:
+    """Pools and data loaders raise a worker's error again, with its traceback as text."""
+    text = error.args[0] if error.args else None
+    is_quoted = type(text) is str and text.startswith("Caught ") and " worker process " in text.partition("\n")[0]
+    return is_quoted or type(error.__cause__).__name__.endswith("RemoteTraceback")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

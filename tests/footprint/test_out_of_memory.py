@@ -214,3 +214,27 @@ for step in range(1000):
 """)
     (failure,) = failures(ran)
     assert blamed(failure) == ["growth outside arrays"] and "--native" in failure["advice"]
+
+
+def test_a_workers_failure_is_not_the_parents(write_script, tmp_path):
+    script = write_script("""
+import concurrent.futures, torch
+def refuse(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has")
+def outsize(*_):
+    return torch.empty(1 << 50)
+def load(collate):
+    list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate, timeout=60))
+def submit(function):
+    with concurrent.futures.ProcessPoolExecutor(1) as pool:
+        pool.submit(function).result(60)
+for run in (load, submit):
+    try:
+        run(refuse)
+    except torch.OutOfMemoryError:
+        print("refused")
+load(outsize)
+""")
+    ran = run_forked(tmp_path, script)
+    assert (ran.status, ran.stdout) == (1, "refused\nrefused\n")
+    assert not failures(ran) and "Memory ran out in a worker process" in ran.stderr

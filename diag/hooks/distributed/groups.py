@@ -1,6 +1,6 @@
 """Process groups as queues."""
 
-import weakref
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -53,7 +53,7 @@ class Groups:
             earlier = [each for (owner, _, kind), each in self._queues.items() if owner == group and kind != RECEIVE]
             streams.signal(thread, earlier, name, pending.marker)
             pending.device = HOST
-        weakref.finalize(pending, recorder.emit, Forget(pending.marker)).atexit = False
+        recorder.buffers.after_death(pending, functools.partial(recorder.emit, Forget(pending.marker)))
         return pending
 
     def wait(self, thread: ThreadScopes, pending: Pending, how: str) -> None:

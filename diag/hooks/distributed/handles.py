@@ -1,8 +1,8 @@
 """The objects through which a program waits for a collective: its Work, and the futures made from that."""
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,10 +12,16 @@ from diag.hooks.base import Hook
 from diag.hooks.distributed.groups import Groups, Pending
 from diag.hooks.distributed.watching import after, around, before
 from diag.hooks.frames import hide_frame
-from diag.trace.events import Event
+from diag.trace.events import Wait
 
 _C: Any = torch._C
 _UNSEEN_CALLBACKS = "What the callbacks of a collective's future do is not recorded."
+
+
+@dataclass(slots=True)
+class _Handle:
+    pending: Sequence[Pending]
+    excuses: Sequence[Wait] = ()  # recorded at its death, unless it is waited for or passed on
 
 
 class Handles:
@@ -23,9 +29,7 @@ class Handles:
         self._hook = hook
         self._recorder = hook.recorder
         self._groups = groups
-        # Weakly, since a Work keeps its tensors alive.
-        self._pending: weakref.WeakKeyDictionary[object, Sequence[Pending]] = weakref.WeakKeyDictionary()
-        self._excuses: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
+        self._handles: dict[int, _Handle] = {}  # by id, since a Work keeps its tensors alive
 
     def install(self) -> None:
         hook, work, future = self._hook, _C._distributed_c10d.Work, _C.Future
@@ -41,13 +45,26 @@ class Handles:
         around(hook, future, "then", self._then)
         around(hook, future, "add_done_callback", self._then)
 
-    def add(self, work: object, pending: Sequence[Pending]) -> None:
-        self._pending[work] = pending
+    def add(self, handle: object, pending: Sequence[Pending], excuses: Sequence[Wait] = ()) -> None:
+        if self._find(handle) is None:
+            self._recorder.buffers.after_death(handle, functools.partial(self._died, id(handle)))
+        self._handles[id(handle)] = _Handle(pending, excuses)
+
+    def _find(self, handle: object) -> _Handle | None:
+        with self._recorder.buffers.lock:  # another thread may be settling the death of one that had this id
+            self._recorder.buffers.settle()
+            return self._handles.get(id(handle))
+
+    def _died(self, key: int) -> None:
+        known = self._handles.pop(key)
+        for wait in known.excuses:
+            self._recorder.emit(wait)
 
     def _waited(self, thread: ThreadScopes, handle: object, how: str = "wait") -> None:
-        for pending in self._pending.get(handle, ()):
-            self._groups.wait(thread, pending, how)
-        self._drop_excuse(handle)
+        if (known := self._find(handle)) is not None:
+            known.excuses = ()
+            for pending in known.pending:
+                self._groups.wait(thread, pending, how)
 
     def _polled(self, thread: ThreadScopes, handle: object, is_done: bool) -> None:
         if is_done:
@@ -58,29 +75,19 @@ class Handles:
 
         So a future counts as waited for when Python lets go of it, and at once if it is made in a backward pass.
         """
-        pending = [each for source in sources for each in self._pending.get(source, ())]
+        pending: list[Pending] = []
+        for known in filter(None, map(self._find, sources)):
+            known.excuses = ()
+            pending += known.pending
         if not pending:
             return
-        self._pending[future] = pending
-        for source in sources:
-            self._drop_excuse(source)
+        self.add(future, pending, [self._groups.waiting(thread, each, "a future's end") for each in pending])
         if _C._current_graph_task_id() != -1:
-            return self._waited(thread, future)
-        waits = [self._groups.waiting(thread, each, "a future's end") for each in pending]
-        excuse = self._excuses[future] = weakref.finalize(future, self._emit, waits, pending)
-        excuse.atexit = False
-
-    def _emit(self, events: Sequence[Event], kept_until_now: Sequence[Pending]) -> None:
-        for event in events:
-            self._recorder.emit(event)
-
-    def _drop_excuse(self, handle: object) -> None:
-        if (excuse := self._excuses.pop(handle, None)) is not None:
-            excuse.detach()
+            self._waited(thread, future)
 
     def _then(self, original: Callable[..., Any], future: object, callback: Callable[[Any], Any]) -> Any:
         """Whether the caller or one of the group's threads runs a callback is chance, so neither is recorded."""
-        if future not in self._pending:
+        if not self._recorder.active or self._find(future) is None:
             return original(future, callback)
         self._recorder.gap(_UNSEEN_CALLBACKS)
         derived = original(future, functools.partial(self._unrecorded, callback))

@@ -12,6 +12,13 @@ from diag.capture.scopes import ThreadScopes
 from diag.hooks.base import Hook
 from diag.hooks.frames import module_of
 
+# These make a copy of an exception that was raised before, usually in another process.
+_REMAKERS = {
+    ("multiprocessing.connection", "recv"),
+    ("multiprocessing.queues", "get"),
+    ("torch._utils", "reraise"),
+}
+
 
 def watch_error(hook: Hook, kind: type[Exception], hear: Callable[[ThreadScopes, FrameType, Any], None]) -> None:
     """Python 3.11 makes an exception of C code's only when it reaches a handler, so the frame may be that one."""
@@ -20,7 +27,8 @@ def watch_error(hook: Hook, kind: type[Exception], hear: Callable[[ThreadScopes,
     @functools.wraps(initialize)
     def init(error: Exception, /, *args: Any, **kwargs: Any) -> None:
         initialize(error, *args, **kwargs)
-        if (frame := sys._getframe().f_back) is not None:
+        frame = sys._getframe().f_back
+        if frame is not None and (module_of(frame), frame.f_code.co_name) not in _REMAKERS:
             observe(hear, frame, error)
 
     hook.patch(kind, "__init__", init)

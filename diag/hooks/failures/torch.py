@@ -5,7 +5,6 @@ import itertools
 import math
 import re
 import sys
-import warnings
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -18,6 +17,7 @@ from diag.capture.host.host_limits import tightest_limit
 from diag.capture.scopes import ThreadScopes
 from diag.hooks.base import Hook
 from diag.hooks.failures.errors import dense_layout, watch_error
+from diag.hooks.muting import warnings_muted
 from diag.hooks.torch.dispatch import Call, OpObserver
 from diag.hooks.torch.effects import Effects, tensors_in
 from diag.hooks.torch.hook import TorchHook
@@ -103,8 +103,7 @@ def _meta_results(call: Call) -> list[Array]:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
     # An op has no meta kernel if its result's shape depends on values.
-    with contextlib.suppress(Exception), _C._DisableTorchDispatch(), torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with contextlib.suppress(Exception), _C._DisableTorchDispatch(), torch.no_grad(), warnings_muted():
         args, kwargs = tree_map_only(torch.Tensor, shape_only, (tuple(call.args), dict(call.kwargs)))
         if any(each.name == "device" and each.kwarg_only for each in call.func._schema.arguments):
             kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} | {"device": "meta"}

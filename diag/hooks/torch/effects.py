@@ -7,40 +7,40 @@ from typing import Any, NamedTuple
 import torch
 
 
-def _names(text: str) -> frozenset[str]:
+def names_in(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-MAKE_UNWRITTEN = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
-_TOUCH_NO_DATA = MAKE_UNWRITTEN | _names(
+MAKE_UNWRITTEN = names_in("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_TOUCH_NO_DATA = MAKE_UNWRITTEN | names_in(
     "record_stream is_pinned is_same_size is_set_to size stride numel dim sym_size sym_stride sym_numel "
     "sym_storage_offset is_contiguous _has_compatible_shallow_copy_type _coalesced_ requires_grad_ detach_"
 )
 _TAKE_ONLY_SHAPE = {
     **dict.fromkeys(
-        _names("zeros_like ones_like full_like rand_like randn_like randint_like new_zeros new_ones new_full fill"),
+        names_in("zeros_like ones_like full_like rand_like randn_like randint_like new_zeros new_ones new_full fill"),
         "self",
     ),
-    **dict.fromkeys(_names("type_as expand_as view_as reshape_as to"), "other"),
+    **dict.fromkeys(names_in("type_as expand_as view_as reshape_as to"), "other"),
 }
-_ALIAS_UNDECLARED = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk lift lift_fresh type_as")
-_OVERWRITE = _names(
+_ALIAS_UNDECLARED = names_in("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk lift lift_fresh type_as")
+_OVERWRITE = names_in(
     "copy_ fill_ zero_ normal_ uniform_ random_ bernoulli_ exponential_ geometric_ cauchy_ log_normal_ "
     "_foreach_copy_ _foreach_zero_"
 )
-_WRITE_SOME = _names(
+_WRITE_SOME = names_in(
     "index_put_ _index_put_impl_ index_copy_ index_fill_ index_add_ index_reduce_ masked_fill_ masked_scatter_ put_ "
     "scatter_ scatter_add_ scatter_reduce_ fill_diagonal_ tril_ triu_ embedding_renorm_"
 )
 _READ_SOME = {
-    **dict.fromkeys(_names("index _unsafe_index index_select gather take masked_select tril triu"), "self"),
-    **dict.fromkeys(_names("embedding _embedding_bag _embedding_bag_forward_only"), "weight"),
+    **dict.fromkeys(names_in("index _unsafe_index index_select gather take masked_select tril triu"), "self"),
+    **dict.fromkeys(names_in("embedding _embedding_bag _embedding_bag_forward_only"), "weight"),
 }
-_IGNORE_SELF_WITHOUT_BETA = _names("addmm addmm_ addmv addmv_ addbmm addbmm_ baddbmm baddbmm_ addr addr_")
-_RUNNING_STATISTICS = _names("running_mean running_var")
+_IGNORE_SELF_WITHOUT_BETA = names_in("addmm addmm_ addmv addmv_ addbmm addbmm_ baddbmm baddbmm_ addr addr_")
+_RUNNING_STATISTICS = names_in("running_mean running_var")
 _UPDATE_STATISTICS_IF = {
     **dict.fromkeys(
-        _names(
+        names_in(
             "batch_norm native_batch_norm cudnn_batch_norm miopen_batch_norm _batch_norm_impl_index "
             "_native_batch_norm_legit"
         ),
@@ -48,6 +48,7 @@ _UPDATE_STATISTICS_IF = {
     ),
     "instance_norm": "use_input_stats",
 }
+_UPDATE_STATISTICS = names_in("batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts")
 
 Condition = Callable[[Sequence[Any], Mapping[str, Any]], bool]
 
@@ -128,11 +129,12 @@ def _operand(op: Any, name: str, position: int) -> Operand:
         reads = _is_set(op, "beta")
     elif argument.name in _RUNNING_STATISTICS and name in _UPDATE_STATISTICS_IF:
         writes = _is_set(op, _UPDATE_STATISTICS_IF[name])
+    elif argument.name in _RUNNING_STATISTICS and name in _UPDATE_STATISTICS:
+        writes = True
     elif name.startswith("rrelu") and argument.name == "noise" and declared:
         reads, writes = False, _is_set(op, "training")
-    elif (
-        op.namespace == "c10d"
-    ):  # collectives declare no writes, and their arguments' roles differ from one to the next
+    elif op.namespace == "c10d":
+        # Collectives declare no writes, and their arguments' roles differ from one to the next.
         writes, exact = not argument.name.startswith("input"), False
     return Operand(position, argument.name, reads, writes, exact)
 

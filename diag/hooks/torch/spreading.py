@@ -10,30 +10,25 @@ import torch
 
 from diag.capture.shadows import Mask
 from diag.hooks.torch.dispatch import Call
-from diag.hooks.torch.effects import tensors_in
+from diag.hooks.torch.effects import names_in, tensors_in
 from diag.hooks.torch.windows import is_on_host
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-COPIES = _names("copy_ clone _to_copy to contiguous type_as")
+COPIES = names_in("copy_ clone _to_copy to contiguous type_as")
 # Ops that only move elements, and the arguments that they take them from. Run on flags, they move the flags.
 _MOVE_FROM = {
-    **dict.fromkeys(_names("cat stack"), ("tensors",)),
-    **dict.fromkeys(_names("index index_select gather take masked_select flip roll repeat reshape"), ("self",)),
-    **dict.fromkeys(_names("index_put_ _index_put_impl_"), ("self", "values")),
-    **dict.fromkeys(_names("index_copy_ masked_scatter_ put_"), ("self", "source")),
-    **dict.fromkeys(_names("index_fill_ masked_fill_ masked_fill"), ("self", "value")),
+    **dict.fromkeys(names_in("cat stack"), ("tensors",)),
+    **dict.fromkeys(names_in("index index_select gather take masked_select flip roll repeat reshape"), ("self",)),
+    **dict.fromkeys(names_in("index_put_ _index_put_impl_"), ("self", "values")),
+    **dict.fromkeys(names_in("index_copy_ masked_scatter_ put_"), ("self", "source")),
+    **dict.fromkeys(names_in("index_fill_ masked_fill_ masked_fill"), ("self", "value")),
     "scatter_": ("self", "src", "value"),
     "embedding": ("weight",),
 }
 _COMBINING_OPTIONS = ("accumulate", "reduce", "out")
 # Zero times garbage is not zero: the garbage may be NaN.
-_PRODUCTS = _names("mul mul_ mm bmm mv dot matmul addmm baddbmm addmv linear einsum")
+_PRODUCTS = names_in("mul mul_ mm bmm mv dot matmul addmm baddbmm addmv linear einsum")
 # Other kernels may trust an integer as an index, and crash on one that diag made up.
-_CHECK_THEIR_INTEGERS = frozenset(_MOVE_FROM) | _names(
+_CHECK_THEIR_INTEGERS = frozenset(_MOVE_FROM) | names_in(
     "where sort topk cumsum mm matmul nonzero bincount _unique2 nll_loss_forward cross_entropy_loss index_add_ "
     "scatter scatter_add_ index_put constant_pad_nd sum max min argmax argmin any all"
 )

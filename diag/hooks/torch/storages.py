@@ -24,7 +24,6 @@ _SPARSE_PARTS: dict[torch.layout, tuple[str, ...]] = {
     **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
 }
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_NO_STORAGE = (RuntimeError, NotImplementedError)
 
 
 def dense_parts(tensor: Any) -> Sequence[torch.Tensor]:
@@ -101,7 +100,7 @@ class Storages:
             storage = _Base.untyped_storage(tensor)
             # Asking a copy-on-write storage for its address would make it copy.
             address = 0 if storage.device.type == "meta" or _C._is_cow_tensor(tensor) else storage.data_ptr()
-        except _NO_STORAGE:
+        except RuntimeError:  # it has no storage
             return None
         claim = self._buffers.claim_of(storage)
         # `resize_` and `share_memory_` move a storage's memory, and tell nobody.

@@ -164,3 +164,15 @@ def test_a_backend_written_in_python_still_reaches_its_base_class():
         assert Own().wait() is False
         Plain(0, 1).allreduce([torch.ones(2)])
     assert str(recorded.value) == str(unrecorded.value)
+
+
+def test_no_python_runs_as_a_handle_dies():
+    calls = []
+    with diag.record():
+        work = dist.all_reduce(torch.ones(8), async_op=True)
+        future = work.get_future()
+        work.wait()
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_qualname))
+        del work, future
+        sys.setprofile(None)
+    assert not calls

@@ -1,0 +1,32 @@
+"""Keeps the warnings that diag's own work sets off from the program.
+
+`warnings.catch_warnings` would swap the filters of every thread, and make Python forget which warnings it has shown.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+
+class _Pattern(threading.local):
+    """Matches every message on a muted thread, and none on another."""
+
+    match: Callable[[str], bool] = ().__contains__
+
+
+@contextmanager
+def warnings_muted() -> Iterator[None]:
+    """On this thread only."""
+    pattern = _Pattern()
+    pattern.match = "".__le__
+    filters: Any = warnings.filters
+    ignore = ("ignore", pattern, Warning, None, 0)
+    filters.insert(0, ignore)
+    try:
+        yield
+    finally:
+        del pattern.match  # another thread's `catch_warnings` may have copied the filter
+        with suppress(ValueError):
+            filters.remove(ignore)
