@@ -296,6 +296,8 @@ class Recorder:
             while self.census_taker.faults:
                 self.gap(f"The holder search could not look into {self.census_taker.faults.pop()}.")
             self.flush()  # a crash must find the holders on disk
+        except MemoryError:
+            self.gap("A holder search was left out, since there was no memory for it.")
         except Exception as error:
             self.fault(error)
         finally:

@@ -34,7 +34,7 @@ def field(name: str) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def saved_names(kind: type) -> list[str]:
+def saved_names(kind: object) -> list[str]:
     """Not `_saved_*`, which would run checkpointed code again, and raises after an optimizer step."""
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
@@ -43,7 +43,7 @@ def saved_tensors(node: Any) -> Iterator[tuple[str, object]]:
     """Each with its path from the node. Under saved-tensor hooks, it is whatever they packed."""
     if _device_threads_may_drop():
         return
-    for name in saved_names(type(node)):
+    for name in saved_names(node.__class__):
         try:
             for saved in _undisturbed(map(getattr, [node], [name]), _DROP_SAVED):
                 if isinstance(saved, tuple):

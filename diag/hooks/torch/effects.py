@@ -113,8 +113,14 @@ def effects_of(op: Any) -> Effects:
         operands=operands,
         may_alias=returns_view or builtin in _ALIAS_UNDECLARED,
         unwritten=builtin in MAKE_UNWRITTEN,
-        needs_version_bump=builtin.startswith(("_foreach_", "_fused_")) and schema.is_mutable,
+        needs_version_bump=schema.is_mutable and _bumps_only_through_callees(op),
     )
+
+
+def _bumps_only_through_callees(op: Any) -> bool:
+    """Such as the `foreach` ops. An extension's own autograd kernel may have switched the bumps off on purpose."""
+    has_kernel, keys = op.has_kernel_for_dispatch_key, torch._C.DispatchKey
+    return not has_kernel(keys.ADInplaceOrView) and (op.namespace == "aten" or not has_kernel(keys.Autograd))
 
 
 def _operand(op: Any, name: str, position: int) -> Operand:

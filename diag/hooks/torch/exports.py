@@ -51,6 +51,7 @@ class Exports:
                 addresses.taken(self._recorder, result, regions[0])
             return result
 
+        watched.__module__, watched.__qualname__ = "torch._tensor", f"Tensor.{method}"  # where pickle looks for it
         hide_from_compiler(watched, and_callees=False)
         return watched
 

@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import os
+import pickle
 import sys
 import threading
 import traceback
@@ -18,6 +19,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import diag
 from diag.trace.events import Alloc, Op
+
+EXTENSION = torch.library.Library("no_harm", "FRAGMENT")
+EXTENSION.define("increment(Tensor(a!) x) -> Tensor(a!)")
+EXTENSION.impl("increment", lambda x: x.add_(1), "CPU")
 
 
 def train(name):
@@ -45,6 +50,8 @@ def test_training_gives_bitwise_the_same_weights(name):
     [
         lambda weight: weight.add_(1),
         lambda weight: torch._foreach_add_([weight], 1),
+        lambda weight: torch.unbind_copy(torch.ones(1, 3), out=[weight]),
+        lambda weight: torch.ops.no_harm.increment(weight),
         lambda weight: torch.optim.SGD([weight], lr=1, foreach=True).step(),
         lambda weight: torch.optim.Adam([weight], foreach=False).step(),
     ],
@@ -271,3 +278,9 @@ def test_a_forked_child_stops_recording_and_leaves_the_trace_alone(diag_run, tmp
     sizes = [alloc.nbytes for alloc in events_of(diag.load(tmp_path / "run.diag"), Alloc) if alloc.op == "ones"]
     assert sizes == [444, 1332]
     assert os.path.exists(tmp_path / "run.diag")
+
+
+def test_a_watched_method_can_be_sent_to_a_worker():
+    with diag.record():
+        sent = pickle.dumps(torch.Tensor.tolist)
+    assert pickle.loads(sent)(torch.ones(1)) == [1]

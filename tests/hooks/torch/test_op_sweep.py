@@ -66,9 +66,12 @@ def tensors(tree):
 def outcome(function, args, kwargs):
     torch.manual_seed(1)
     try:
+        given = tensors((args, kwargs))
+        versions = [each._version for each in given]
         results = tree_leaves(function(*args, **kwargs))
+        results += [each._version > before for each, before in zip(given, versions, strict=True)]
         losses = [each.to_dense().abs().sum() for each in tensors(results) if each.requires_grad]
-        leaves = [each for each in tensors((args, kwargs)) if each.requires_grad]
+        leaves = [each for each in given if each.requires_grad]
         return results + (list(torch.autograd.grad(losses, leaves, allow_unused=True)) if losses and leaves else [])
     except Exception as error:
         return [type(error).__name__]
