@@ -24,7 +24,15 @@ class Parser(argparse.ArgumentParser):
         raise DiagError(f"{message} (see {self.prog} --help)")
 
 
-def exit_code(text: str) -> int:
+def add_exit_option(parser: argparse.ArgumentParser, cause: str = "an error or a warning") -> None:
+    parser.add_argument("--error-exitcode", type=_exit_code, default=0, metavar="N", help=f"exit with N on {cause}")
+
+
+def status_for_findings(options: argparse.Namespace, results: Results) -> int:
+    return int(options.error_exitcode) if any(each.severity != "note" for each in results.summary().findings) else 0
+
+
+def _exit_code(text: str) -> int:
     """A shell sees only the last eight bits, so 256 would pass for success."""
     if not text.isdecimal() or int(text) > 255:
         raise argparse.ArgumentTypeError(f"{text!r} is not an exit status, from 0 to 255")

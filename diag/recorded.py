@@ -28,11 +28,11 @@ class Recorded(Results):
         self.session: Session | None = None
         self._settings = settings
         self._ignored = ignored_rules(settings.command)
-        self._remove: weakref.finalize[[Path, int], Recorded] | None = None
+        self._remove: weakref.finalize[[Output, int], Recorded] | None = None
         if path is None:
             descriptor, path = tempfile.mkstemp(prefix="diag-", suffix=".diag")
             os.close(descriptor)
-            self._remove = weakref.finalize(self, _remove_own, Path(path), os.getpid())
+            self._remove = weakref.finalize(self, _remove_own, Output(Path(path), path, TRACE), os.getpid())
         self.output = Output.checked(path, TRACE, is_unique=self._remove is not None)
         if self.output.path.exists() and not self.output.path.is_file():
             raise self.output.refusal("it is not a regular file, so it could not be read back")
@@ -79,7 +79,7 @@ class Recorded(Results):
 
     def discard(self) -> None:
         """Remove the traces. memray's capture stays, for its own reporters."""
-        for trace in _with_children(self.path):
+        for trace in (self.path, *self.output.like_children()):
             trace.unlink(missing_ok=True)
 
     def _catch_up(self) -> bool:
@@ -93,12 +93,8 @@ class Recorded(Results):
         return self.output.like_children() if self._settings.follow_children else []
 
 
-def _remove_own(path: Path, pid: int) -> None:
+def _remove_own(output: Output, pid: int) -> None:
     if os.getpid() == pid:  # a forked child runs its parent's finalizers too
-        for trace in _with_children(path):
+        for trace in (output.path, *output.like_children()):
             trace.unlink(missing_ok=True)
             Path(f"{trace}.memray").unlink(missing_ok=True)
-
-
-def _with_children(path: Path) -> list[Path]:
-    return [path, *path.parent.glob(f"{path.stem}.child*{path.suffix}")]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from diag.cli import main
 from diag.trace.framing import FORMAT_VERSION, MAGIC, VERSION
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "validation_leak.py"
@@ -99,6 +100,7 @@ def test_the_example_end_to_end(python, tmp_path):
     again = python("-c", blocked, "report", trace, "--json", "b.json", "--html", "b.html")
     assert again.returncode == 0, again.stderr
     assert again.stdout.strip() in ran.stderr
+    assert main(["report", str(trace), "--error-exitcode", "9"]) == 9
     assert (tmp_path / "a.html").read_text() == (tmp_path / "b.html").read_text()
     report = json.loads((tmp_path / "b.json").read_text())
     assert (report["schema"], report["complete"]) == (1, True)

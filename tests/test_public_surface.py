@@ -7,15 +7,19 @@ import json
 import re
 from pathlib import Path
 
+from _pytest.config.argparsing import Parser as PytestParser
+
 import diag
 import diag.scenarios
 from diag import pytest_plugin
 from diag.analysis.findings import FindingSite, Row, Table
+from diag.analysis.job.model import JobFinding, Process
 from diag.analysis.rules import all_rules
-from diag.cli import _parser
+from diag.cli import _parser, main
 from diag.notebook.magics import USAGE
 from diag.replay.scenario import Replay, scenario_names
 from diag.report.exports.tables import COLUMNS
+from diag.report.widget import Viewer
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 
@@ -53,24 +57,37 @@ def command_line(parser, name):
             yield " ".join(filter(None, [name, *(action.option_strings or [action.metavar]), choices]))
 
 
-def surface(report):
+def pytest_flags():
+    parser = PytestParser(_ispytest=True)
+    pytest_plugin.pytest_addoption(parser)
+    return [name for option in parser.getgroup("diag").options for name in option.names()]
+
+
+def surface(report, difference):
     yield from described("diag", diag)
     yield from described("diag.scenarios", diag.scenarios)
-    for result in (FindingSite, Table, Row, Replay):
+    for result in (FindingSite, Table, Row, Replay, Process):
         yield from described(f"<{result.__name__}>", result)
+    yield from (f"<JobFinding>.{name}" for name in JobFinding.__annotations__)
+    yield from (f"<Viewer>.{name}" for name in Viewer.class_own_traits() if name[0] != "_")
+    yield from (f"<StrictError>.{name}" for name in vars(diag.StrictError(None)) if name[0] != "_")
     yield from command_line(_parser(), "$ diag")
+    yield from (f"$ pytest {flag}" for flag in pytest_flags())
     yield from (f"%diag {form}" for form in USAGE.removeprefix("%diag ").split(" | "))
     yield from (f"pytest.mark.{marker}" for marker in (pytest_plugin.NO_FINDINGS, pytest_plugin.PEAK_LIMIT))
     yield from (f"rule {name}" for rule in all_rules() for name in rule.names)
     yield from (f"scenario {name}" for name in scenario_names())
     yield from (f"table {name}.{column}" for name, columns in COLUMNS.items() for column in columns)
-    yield from (f"json {key}" for key in report)
-    yield from (f"json peaks[].{key}" for key in report["peaks"][0])
+    for name, written in (("json", report), ("diff json", difference)):
+        yield from (f"{name} {key}" for key in written)
+        yield from (f"{name} peaks[].{key}" for key in written["peaks"][0])
 
 
 def test_the_surface_is_as_pinned(record_script, tmp_path):
-    record_script("import numpy\nkept = numpy.ones(4096)").save_json(tmp_path / "report.json")
-    actual = sorted(surface(json.loads((tmp_path / "report.json").read_text())))
+    recording = record_script("import numpy\nkept = numpy.ones(4096)")
+    recording.save_json(tmp_path / "report.json")
+    main(["diff", str(recording.path), str(recording.path), "--json", str(tmp_path / "diff.json")])
+    actual = sorted(surface(*(json.loads((tmp_path / name).read_text()) for name in ("report.json", "diff.json"))))
     (tmp_path / PINNED.name).write_text("\n".join(actual) + "\n")
     assert actual == PINNED.read_text().splitlines(), f"compare with {tmp_path / PINNED.name}"
 

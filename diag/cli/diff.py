@@ -8,7 +8,7 @@ from diag.analysis.analysis import Summary
 from diag.analysis.changes import compare
 from diag.analysis.run import Run
 from diag.cli.terminal import Commands, say
-from diag.options import exit_code
+from diag.options import add_exit_option
 from diag.outputs import Output, check_apart
 from diag.report.changes import render_changes, render_changes_json
 from diag.report.json import JSON
@@ -20,7 +20,7 @@ def add_command(commands: Commands) -> None:
     diff.add_argument("before", metavar="A")
     diff.add_argument("after", metavar="B")
     diff.add_argument("--json", metavar="FILE", help="write the comparison as JSON")
-    diff.add_argument("--error-exitcode", type=exit_code, metavar="N", help="exit with N on a new error or warning")
+    add_exit_option(diff, "a new error or warning")
     diff.set_defaults(command=_diff)
 
 
@@ -31,7 +31,7 @@ def _diff(options: argparse.Namespace) -> int:
     say(render_changes(changes), sys.stdout)
     if output is not None:
         output.write(render_changes_json(changes))
-    return int(options.error_exitcode or 0) if changes.is_worse else 0
+    return int(options.error_exitcode) if changes.is_worse else 0
 
 
 def _analysed(path: str) -> tuple[Run, Summary]:

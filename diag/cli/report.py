@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from diag.cli.terminal import Commands, show
-from diag.options import Reports, add_report_options
+from diag.options import Reports, add_exit_option, add_report_options, status_for_findings
 from diag.results import Results
 
 
@@ -13,10 +13,12 @@ def add_command(commands: Commands) -> None:
     report = commands.add_parser("report", help="report on a stored trace, or on those of a job's processes together")
     report.add_argument("traces", metavar="TRACE", nargs="+")
     add_report_options(report)
+    add_exit_option(report)
     report.set_defaults(command=_report)
 
 
 def _report(options: argparse.Namespace) -> int:
     reports = Reports.checked(options, options.traces)
-    show(Results([Path(trace) for trace in options.traces], expects_all_ranks=True), reports, sys.stdout)
-    return 0
+    results = Results([Path(trace) for trace in options.traces], expects_all_ranks=True)
+    show(results, reports, sys.stdout)
+    return status_for_findings(options, results)

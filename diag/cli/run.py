@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from diag.cli.terminal import BAD_INPUT, Commands, say, show
 from diag.errors import DiagError
 from diag.launch import Program, die_of_interrupt, exit_status
-from diag.options import add_recording_options, exit_code, prepare
+from diag.options import add_exit_option, add_recording_options, prepare, status_for_findings
 from diag.recorded import Recorded
 from diag.report.text import harmless
 
@@ -21,7 +21,7 @@ def add_command(commands: Commands) -> None:
     run = commands.add_parser("run", help="record a program and report on it")
     run.usage = "diag run [options] (SCRIPT | NOTEBOOK | -m MODULE) [ARGS...]"
     add_recording_options(run)
-    run.add_argument("--error-exitcode", type=exit_code, metavar="N", help="exit with N on an error or a warning")
+    add_exit_option(run)
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="everything after it is the script's")
     run.set_defaults(command=_run)
@@ -68,8 +68,7 @@ def _run(options: argparse.Namespace) -> int:
         say(f"diag: memray's capture is in {recording.memray_capture}")
     if isinstance(failure, KeyboardInterrupt):
         die_of_interrupt()
-    has_faults = any(finding.severity != "note" for finding in recording.summary().findings)
-    return status or (int(options.error_exitcode or 0) if has_faults else 0)
+    return status or status_for_findings(options, recording)
 
 
 def _program(words: list[str], recording: Recorded) -> "Program | Notebook":

@@ -22,7 +22,7 @@ class Ending:
         # Neither of these runs exit handlers. The other forms of `exec` call the two here.
         session.patches.patch(os, "_exit", self._after_ending(os._exit, outcome_of))
         for name in ("execv", "execve"):
-            session.patches.patch(os, name, self._after_ending(getattr(os, name), lambda *_, **__: ""))
+            session.patches.patch(os, name, self._after_ending(getattr(os, name), _outcome_of_exec))
 
     def end(self, outcome: str = "") -> None:
         """On any thread, any number of times."""
@@ -42,12 +42,15 @@ class Ending:
         error = getattr(sys, "last_value", None)
         self.end("" if id(error) == self._earlier_error else type(error).__name__)
 
-    def _after_ending(self, leave: Callable[..., Any], outcome: Callable[..., str]) -> Callable[..., Any]:
+    def _after_ending(self, leave: Callable[..., Any], outcome: Callable[..., str | None]) -> Callable[..., Any]:
+        """`outcome` gives None for a call that will fail, after which the program goes on."""
+
         @functools.wraps(leave)
         def ending(*arguments: Any, **options: Any) -> Any:
             try:
                 try:
-                    self.end(outcome(*arguments, **options))
+                    if (ends_with := outcome(*arguments, **options)) is not None:
+                        self.end(ends_with)
                 finally:  # Ctrl-C must not send a forked child back into its parent's code
                     leave(*arguments, **options)
             except BaseException as error:
@@ -59,3 +62,7 @@ class Ending:
 
 def outcome_of(status: object) -> str:
     return f"exit status {status}" if status else ""
+
+
+def _outcome_of_exec(path: Any, *_: object, **__: object) -> str | None:
+    return "" if isinstance(path, int) or (os.path.isfile(path) and os.access(path, os.X_OK)) else None

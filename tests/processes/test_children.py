@@ -140,6 +140,23 @@ def test_a_bare_fork_by_each_way_out(write_script, tmp_path):
     assert not ran.report["complete"]
 
 
+def test_a_child_whose_exec_fails_is_still_recorded(write_script, tmp_path):
+    script = write_script("""
+        import os, numpy
+        if (pid := os.fork()) == 0:
+            try:
+                os.execvp("no-such-program", ["no-such-program"])
+            except FileNotFoundError:
+                kept = []
+                for step in range(12):
+                    kept.append(numpy.ones(1 << 16)[:2])
+                os._exit(0)
+        os.waitpid(pid, 0)
+    """)
+    ran = run_forked(tmp_path, script, "--follow-children")
+    assert [(leak["holder"], leak["count"]) for leak in ran.serious] == [("kept[0]", 12)]
+
+
 def test_a_child_that_cannot_answer_is_still_terminated(record_script, monkeypatch):
     monkeypatch.setattr(children, "SECONDS_TO_END", 0.1)
     recording = record_script(
