@@ -1,12 +1,16 @@
 """pytest: `--diag`, and the markers `diag_no_findings` and `diag_peak_limit`.
 
-pytest imports this in every run, so it loads the rest of diag only when a test is to be recorded.
+pytest imports this in every run. So it must load in any pytest, and loads the rest of diag only to record a test.
 """
 
+from __future__ import annotations
+
 import hashlib
+import inspect
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -17,6 +21,12 @@ NO_FINDINGS = "diag_no_findings"
 PEAK_LIMIT = "diag_peak_limit"
 MOST_SHOWN = 10
 _SECTION = "Captured diag call"
+_HAS_WRAPPERS = "wrapper" in inspect.signature(pytest.hookimpl).parameters
+
+
+def _wrapper(*, trylast: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """A pytest that is too old for these hooks does not get them."""
+    return pytest.hookimpl(wrapper=True, trylast=trylast) if _HAS_WRAPPERS else lambda hook: None
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -32,7 +42,7 @@ def pytest_configure(config: pytest.Config) -> None:
     )
 
 
-@pytest.hookimpl(wrapper=True)
+@_wrapper()
 def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
     if not session.config.getoption("diag"):
         return (yield)
@@ -41,13 +51,17 @@ def pytest_collection(session: pytest.Session) -> Generator[None, object, object
         return (yield)
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if not _HAS_WRAPPERS and _is_recorded(item):
+        pytest.fail("diag needs pytest 8 or newer to record a test: pip install --upgrade pytest", pytrace=False)
+
+
+@_wrapper(trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
-    must_be_clean = item.get_closest_marker(NO_FINDINGS) is not None
-    limits = _limits(item)
-    if not (must_be_clean or limits or item.config.getoption("diag")):
+    if not _is_recorded(item):
         return (yield)
 
+    limits = _limits(item)
     try:
         with diag.record() as recording:
             result = yield
@@ -58,7 +72,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
 
     has_faults = _has_faults(recording)
     failures = [failure for device, limit in limits.items() if (failure := _over_limit(recording, limit, device))]
-    if must_be_clean and has_faults:
+    if has_faults and item.get_closest_marker(NO_FINDINGS):
         failures += [f"{each.rule}: {each.message}" for each in recording.findings if each.severity != "note"]
     if failures or has_faults:
         _attach(item, recording)
@@ -82,6 +96,10 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     terminalreporter.write_line(f"{len(listed)} of {len(passed)} passing tests had an error or a warning")
 
 
+def _is_recorded(item: pytest.Item) -> bool:
+    return bool(item.config.getoption("diag") or any(map(item.get_closest_marker, (NO_FINDINGS, PEAK_LIMIT))))
+
+
 def _limits(item: pytest.Item) -> dict[str | None, int]:
     """By device; a test's own marker wins over its module's."""
     limits: dict[str | None, int] = {}
@@ -100,7 +118,7 @@ def _limit(limit: int | str, device: str | None = None) -> tuple[str | None, int
     return device, parse_size(str(limit))
 
 
-def _over_limit(recording: "diag.Recording", limit: int, device: str | None) -> str:
+def _over_limit(recording: diag.Recording, limit: int, device: str | None) -> str:
     try:
         peak = recording.peak(device, older=False)
     except diag.DiagError as error:  # a misspelt device must not pass
@@ -108,11 +126,11 @@ def _over_limit(recording: "diag.Recording", limit: int, device: str | None) -> 
     return f"the test's arrays took {peak:,} bytes at their peak, over the limit of {limit:,}" if peak > limit else ""
 
 
-def _has_faults(recording: "diag.Recording") -> bool:
+def _has_faults(recording: diag.Recording) -> bool:
     return any(finding.severity != "note" for finding in recording.findings)
 
 
-def _attach(item: pytest.Item, recording: "diag.Recording") -> None:
+def _attach(item: pytest.Item, recording: diag.Recording) -> None:
     text = str(recording)
     if folder := item.config.getoption("diag_html"):
         # The digest keeps apart the names that differ only in what a file's name cannot hold.

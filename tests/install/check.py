@@ -19,6 +19,7 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "diag-install-checks"
 TIMEOUT_S = 3600  # a CUDA build of torch is a download of 3 GB
+OLD_PYTEST = ("pytest==7.0.1", "pluggy==1.0.0")  # too old to record a test, and it must still run the others
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,17 @@ class Setup:
     source: str  # "wheel" or "git"
     has_compiler: bool = True
     torch: str = ""  # with none, it is the base install
+    is_oldest: bool = False  # each dependency in the oldest version that pyproject.toml allows
 
     def __str__(self):
         torch = f"torch {self.torch}" if self.torch else "no torch"
+        torch += ", the oldest dependencies" if self.is_oldest else ""
         return f"Python {self.python}, from {self.source}, {'a' if self.has_compiler else 'no'} compiler, {torch}"
 
 
 SETUPS = (
     Setup("3.11", "wheel", torch="2.13.0"),
+    Setup("3.11", "wheel", is_oldest=True),
     Setup("3.12", "git", has_compiler=False),
     Setup("3.12", "wheel"),
     Setup("3.13", "git", torch="2.14.1"),
@@ -73,7 +77,7 @@ def main():
 
 def check(setup, repository, sdist, cache, folder):
     interpreter = find_python(setup.python)
-    home = cache / f"python{setup.python}{'' if setup.torch else '-base'}"
+    home = cache / f"python{setup.python}{'' if setup.torch else '-oldest' if setup.is_oldest else '-base'}"
     if not setup.torch:
         discard_if_outdated(home, repository)
     python = environment(interpreter, home)
@@ -88,12 +92,16 @@ def check(setup, repository, sdist, cache, folder):
     else:
         url = f"git+{repository.as_uri()}"
     wanted = [f"diag[torch,lab] @ {url}", f"torch=={setup.torch}"] if setup.torch else [url]
+    if setup.is_oldest:
+        wanted += [*oldest_allowed(repository), "jupyterlab", *OLD_PYTEST]
     pip(python, "uninstall", "--yes", "diag")
     pip(python, "install", "--no-compile", *wanted, **compiler)
 
     flags = [] if setup.has_compiler else ["--no-compiler"]
     if setup.torch:
         flags += ["--torch", setup.torch, "--example", repository / "examples" / "validation_leak.py"]
+    elif setup.is_oldest:
+        flags += ["--old-pytest"]
     else:
         flags += ["--jupyter", jupyter_beside(python, home)]
     run(python, shutil.copy(repository / "tests" / "install" / "use.py", folder), *flags, cwd=folder)
@@ -150,13 +158,21 @@ def environment(interpreter, home):
     return python
 
 
+def dependencies(repository):
+    return tomllib.loads((repository / "pyproject.toml").read_text())["project"]["dependencies"]
+
+
+def oldest_allowed(repository):
+    return [each.replace(">=", "==") for each in dependencies(repository)]
+
+
 def discard_if_outdated(home, repository):
     """The base install must hold what diag asks for today, and nothing that it once did."""
-    dependencies = str(tomllib.loads((repository / "pyproject.toml").read_text())["project"]["dependencies"])
+    wanted = str(dependencies(repository))
     stamp = home.with_name(f"{home.name}.dependencies")
-    if home.exists() and (not stamp.exists() or stamp.read_text() != dependencies):
+    if home.exists() and (not stamp.exists() or stamp.read_text() != wanted):
         shutil.rmtree(home)
-    stamp.write_text(dependencies)
+    stamp.write_text(wanted)
 
 
 def jupyter_beside(python, home):

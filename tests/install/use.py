@@ -35,6 +35,7 @@ def main():
     parser.add_argument("--torch", help="the version that must be installed")
     parser.add_argument("--example", type=Path, help="the README's leaking program")
     parser.add_argument("--jupyter", type=Path, help="for a base install: a folder that holds JupyterLab")
+    parser.add_argument("--old-pytest", action="store_true")
     options = parser.parse_args()
     for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
         os.environ[name] = str(Path(name.lower()).absolute())
@@ -48,6 +49,8 @@ def main():
         assert importlib.metadata.version("torch").partition("+")[0] == options.torch
         gaps = find_leak(shutil.copy(options.example, "validation.py"), holder="losses[", line="loss = ")
         assert not gaps, gaps
+    elif options.old_pytest:
+        check_old_pytest()
     else:
         check_base_install()
         site.addsitedir(options.jupyter)
@@ -96,6 +99,16 @@ def check_base_install():
         assert done.returncode and f"pip install {packages}" in done.stderr, (arguments, done.stderr)
         assert "Traceback" not in done.stderr, done.stderr
     assert "pip install cupy" in run_diag("devices").stdout
+
+
+def check_old_pytest():
+    """Every pytest in the environment loads diag's plugin, whether or not it is wanted."""
+    Path("test_two.py").write_text(
+        "import pytest\ndef test_plain(): pass\n@pytest.mark.diag_no_findings\ndef test_marked(): pass\n"
+    )
+    command = [sys.executable, "-m", "pytest", "-p", "no:anyio", "test_two.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
+    assert "1 passed, 1 error" in done.stdout and "needs pytest 8" in done.stdout, done.stdout + done.stderr
 
 
 def open_lab(folder):
