@@ -134,6 +134,8 @@ def test_who_and_why_in_a_kernel_that_never_recorded(kernel):
     assert kernel.run("alive() is None, trainer.cache['rows'][1]") == "(True, 'keep me')"
 
     kernel.run("optimizer = torch.optim.SGD(model.parameters())\nalive = weakref.ref(model.weight.untyped_storage())")
+    kernel.run("torch.nn.functional.table = torch.ones(64)")
     who = kernel.run("%diag who")
+    assert "libraries" not in who
     kernel.follow(who, "keeps:")
     assert kernel.run("alive() is None") == "True"

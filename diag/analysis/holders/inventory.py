@@ -7,6 +7,7 @@ from diag.analysis.holders.heap import Heap, Path, Source
 from diag.analysis.run import Buffer, Run
 
 MOST_HOLDERS = 50
+LEAST_IN_LIBRARIES = 1 << 20  # below this it is their constants and tables, which nobody should set to None
 COLLECT = "import gc; gc.collect()"
 _NAMED = ("variable", "local", "thread", "output", "last-error")
 
@@ -56,7 +57,7 @@ def who(run: Run) -> list[Keeper]:
         if sources[0].kind not in _NAMED:
             own -= set[Buffer]().union(*(held[other] for other in groups if groups[other][0].kind in _NAMED))
         keeps = _total(own)
-        if not keeps:
+        if not keeps or (sources[0].kind == "library" and keeps < LEAST_IN_LIBRARIES):
             continue
         sharers = [other for other in groups if other != name and 2 * _total(own & held[other]) >= keeps]
         named = [source for each in (name, *sharers) for source in groups[each] if source.kind in _NAMED]
