@@ -117,3 +117,52 @@ def test_the_recycler_of_a_part_that_is_copied_within_its_ring(record_script):
     assert summary.findings[0].rule == "recycled-generation"
     (recycled,) = (spot for spot in timeline.evidence[0].spots if spot.role == "recycled")
     assert recycled.time == events_of(recording, Part)[4].time
+    (read,) = (spot for spot in timeline.evidence[0].spots if spot.offends)
+    assert (read.role, read.touch) == ("read", recycled.touch)
+
+
+STALE_AMONG_FRESH = """
+    import diag, torch
+    ring, parts = diag.Workspace("ring", 1024, ring=True, library="torch"), []
+    for step in range(5):
+        with ring:
+            parts.append(ring.zeros(64))
+    torch.add(parts[2], parts[0], out=parts[3])
+    """
+RACE_ON_THE_SOURCE = """
+    import numpy as np, threading
+    shared = np.zeros(64)
+    def fill():
+        shared[32:] = 1
+    worker = threading.Thread(target=fill)
+    worker.start()
+    np.negative(shared[32:], out=shared[:32])
+    worker.join()
+    """
+RACE_ON_ONE_COLUMN = """
+    import numpy as np, threading, time
+    shared = np.zeros((32, 2))
+    def fill():
+        for column in (0, 1):
+            shared[:, column] = 1
+    worker = threading.Thread(target=fill)
+    worker.start()
+    time.sleep(0.05)
+    shared[:, 0].sum()
+    worker.join()
+    """
+
+
+@pytest.mark.parametrize(
+    ("source", "marked"),
+    [
+        (STALE_AMONG_FRESH, {"read": (0, 256)}),
+        (RACE_ON_THE_SOURCE, {"read": (256, 512), "written": (256, 512)}),
+        (RACE_ON_ONE_COLUMN, {"read": (0, 504), "written": (0, 504)}),
+    ],
+    ids=["stale", "source", "column"],
+)
+def test_the_cross_is_on_the_bytes_at_fault(record_script, source, marked):
+    _, timeline = record_script(source)._results.timeline()
+    spots = [spot for spot in timeline.evidence[0].spots if spot.offends]
+    assert {spot.role: (spot.touch.start, spot.touch.stop) for spot in spots} == marked

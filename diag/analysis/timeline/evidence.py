@@ -2,15 +2,17 @@
 
 from collections import deque
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 from diag.analysis.findings import Finding
 from diag.analysis.order.ordering import Ordering, Stamp
+from diag.analysis.order.regions import footprint, overlaps
 from diag.analysis.parts import Parts
 from diag.analysis.rules import block_reuse, race_findings
 from diag.analysis.run import NEVER, Observer, Run
 from diag.analysis.timeline.detail import Names
-from diag.analysis.timeline.model import Arrow, Bar, Evidence, Spot, Touch
+from diag.analysis.timeline.model import Arrow, Bar, Evidence, Spot
 from diag.analysis.timeline.queues import Queues
 from diag.trace import events
 from diag.trace.annotation_events import Borrow, Part
@@ -20,18 +22,16 @@ MOST_RECENT = 1024
 _Line = tuple[str, int]
 
 
-def lacks_sync(finding: Finding) -> bool:
-    return finding.family == "unsynchronized" or finding.rule in (
-        race_findings.SLOT_REFILLED,
-        *block_reuse.BlockReuse.names,
-    )
+class _Access(NamedTuple):
+    region: events.Region
+    writes: bool
 
 
 @dataclass(slots=True)
 class _Act:
     event: Any  # any event that has a site and a time
     line: _Line
-    regions: list[tuple[events.Region, bool]]  # those in the finding's buffers, and whether each is written
+    accesses: list[_Access]  # of the finding's buffers
     stamp: Stamp | None
 
 
@@ -54,7 +54,7 @@ class Witness(Observer):
         self._cases = [_Case(finding, moment) for finding, moment in findings]
         self._queues, self._parts = queues, parts
         self._names = run.shared(Names)
-        self._order = run.shared(Ordering) if any(lacks_sync(finding) for finding, _ in findings) else None
+        self._order = run.shared(Ordering) if any(_lacks_sync(finding) for finding, _ in findings) else None
         self._lines: dict[_Line, list[_Case]] = {}
         for case in self._cases:
             for line in {(site.file, site.line) for site in case.finding.sites}:
@@ -68,20 +68,19 @@ class Witness(Observer):
         """An event at a line that some finding cites."""
         if isinstance(event, events.Enter | events.Queue | events.Signal | events.Wait) or not hasattr(event, "time"):
             return
-        now, site, regions = self.run.now, self.run.sites[event.site], _regions(event)
+        now, site, accesses = self.run.now, self.run.sites[event.site], _accesses(event)
         for case in self.watched[event.site]:
             finding = case.finding
             if finding.family == "footprint":  # its lines ran many times; only a failure has a moment
                 if isinstance(event, OutOfMemory) and (finding.severity == "error" or not case.latest):
                     case.latest[site.file, site.line] = _Act(event, (site.file, site.line), [], None)
                 continue
-            own = [each for each in regions if each[0].buffer in finding.buffers]
-            if now > case.moment or (now < case.moment and regions and finding.buffers and not own):
+            own = [each for each in accesses if each.region.buffer in finding.buffers]
+            if now > case.moment or (now < case.moment and accesses and finding.buffers and not own):
                 continue
-            act = _Act(event, (site.file, site.line), own, self._stamp(event) if lacks_sync(finding) else None)
+            act = _Act(event, (site.file, site.line), own, self._stamp(event) if _lacks_sync(finding) else None)
             if now == case.moment:
-                case.offence, case.rival = act, self._rival(case, act)
-                self._find_part(case, act)
+                case.rival, case.offence = self._race(case, act) or (None, self._stale_use(case, act))
             elif case.moment != NEVER or act.line not in case.latest:
                 case.latest[act.line] = act
                 if act.stamp is not None:
@@ -128,23 +127,28 @@ class Witness(Observer):
                 spots.append(self._spot(site.role, act))
         return spots + ([self._spot("recycled", case.recycler)] if case.recycler else [])
 
-    def _find_part(self, case: _Case, offence: _Act) -> None:
-        """One line hands out many parts: find the one that was used, and the one that has its bytes now."""
-        used = [self._parts.of(region) for region, _ in offence.regions]
+    def _stale_use(self, case: _Case, offence: _Act) -> _Act:
+        """The offence, cut down to the released part that it used, if any.
+
+        One line hands out many parts, so this also finds where that one was made, and which has its bytes now.
+        """
+        used = (self._parts.of(each.region) for each in _fitting(offence, case.finding.sites[0].role))
         stale = next((part for part in used if part and part.released_at is not None), None)
-        # A copy within a ring also writes a part, and whatever had those bytes before is beside the point.
-        regions = [each for each, part in zip(offence.regions, used, strict=True) if part is stale]
-        use, is_later = replace(offence, regions=regions), False
-        for part, act in case.parts if stale else ():
+        if stale is None:
+            return offence
+        use = replace(offence, accesses=[each for each in offence.accesses if self._parts.of(each.region) is stale])
+        is_later = False
+        for part, act in case.parts:
             if part is stale:
                 case.latest[act.line], is_later = act, True
             elif is_later and self._conflict(act, use):
                 case.recycler = act
-                return
+                break
+        return use
 
     def _spot(self, role: str, act: _Act, *, offends: bool = False) -> Spot:
         event = act.event
-        touch: Touch | None = self._names.touch(act.regions[0][0]) if act.regions else None
+        touch = self._names.touch(_fitting(act, role)[0].region) if act.accesses else None
         lane = self._queues.lane(event.queue) if hasattr(event, "queue") else -1
         return Spot(role, event.time, event.site, lane, touch, offends)
 
@@ -155,39 +159,55 @@ class Witness(Observer):
             return self._order.stamp_of(event)
         return self._order.now(event.queue) if isinstance(event, Borrow) else None
 
-    def _rival(self, case: _Case, later: _Act) -> _Act | None:
-        """The latest act that conflicts with the offence, and is not ordered before it."""
+    def _race(self, case: _Case, later: _Act) -> tuple[_Act, _Act] | None:
+        """The latest conflict between the offence and an act that is not ordered before it."""
         if self._order is None or later.stamp is None:
             return None
         clock = self._order.clock_of(later.event) if isinstance(later.event, events.Op) else None
         for act in reversed(case.recent):
             assert act.stamp is not None
             is_ordered = clock.follows(act.stamp) if clock else self._order.precedes(act.stamp, later.event.queue)
-            if not is_ordered and type(act.event) is type(later.event) and self._conflict(act, later):
-                return act
+            if not is_ordered and type(act.event) is type(later.event) and (pair := self._conflict(act, later)):
+                return pair
         return None
 
-    def _conflict(self, one: _Act, other: _Act) -> bool:
+    def _conflict(self, one: _Act, other: _Act) -> tuple[_Act, _Act] | None:
+        """Both acts, cut down to the accesses that conflict."""
         if isinstance(one.event, Borrow):
-            return bool(one.event.owner == other.event.owner)
-        for region, writes in one.regions:
-            for other_region, other_writes in other.regions:
-                first, second = self._names.touch(region), self._names.touch(other_region)
-                meet = first.buffer != second.buffer or (first.start < second.stop and second.start < first.stop)
-                if meet and (writes or other_writes):
-                    return True
-        return False
+            return (one, other) if one.event.owner == other.event.owner else None
+        for first, second in product(one.accesses, other.accesses):
+            if (first.writes or second.writes) and self._may_meet(first.region, second.region):
+                return replace(one, accesses=[first]), replace(other, accesses=[second])
+        return None
+
+    def _may_meet(self, one: events.Region, other: events.Region) -> bool:
+        """A finding names two buffers when one got the other's memory."""
+        if one.buffer != other.buffer:
+            return True
+        return overlaps(*(footprint(each, self.run.layouts[each.layout]) for each in (one, other))) is not False
+
+
+def _lacks_sync(finding: Finding) -> bool:
+    return finding.family == "unsynchronized" or finding.rule in (
+        race_findings.SLOT_REFILLED,
+        *block_reuse.BlockReuse.names,
+    )
 
 
 def _writes(act: _Act) -> bool:
-    return any(writes for _, writes in act.regions)
+    return any(each.writes for each in act.accesses)
 
 
-def _regions(event: Any) -> list[tuple[events.Region, bool]]:
+def _fitting(act: _Act, role: str) -> list[_Access]:
+    """A copy within one buffer both reads and writes it. What the role speaks of comes first."""
+    return sorted(act.accesses, key=lambda each: each.writes == role.startswith("read"))
+
+
+def _accesses(event: Any) -> list[_Access]:
     if isinstance(event, events.Op):
-        return [(region, True) for region in event.writes] + [(region, False) for region in event.reads]
+        return [_Access(each, True) for each in event.writes] + [_Access(each, False) for each in event.reads]
     if isinstance(region := getattr(event, "region", None), events.Region):
-        return [(region, isinstance(event, Part))]
+        return [_Access(region, isinstance(event, Part))]
     if hasattr(event, "buffer"):
-        return [(events.Region(event.buffer, getattr(event, "layout", 0)), False)]
+        return [_Access(events.Region(event.buffer, getattr(event, "layout", 0)), False)]
     return []
