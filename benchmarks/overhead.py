@@ -79,7 +79,7 @@ def with_panel() -> Iterator[Findings]:
     findings: Findings = {}
     path = scratch("followed.diag")
     with diag.record(path):
-        command = [sys.executable, "-m", "diag.report.follower", str(path)]
+        command = [sys.executable, "-m", "diag.report.live.follower", str(path)]
         follower = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
         yield findings
     follower.wait()

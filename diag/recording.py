@@ -77,7 +77,7 @@ class Recording:
         `findings`, and zooms to its evidence. `by` stacks memory by "owner" or by "kind".
         """
         with unrecorded():
-            from diag.report.plot import plot
+            from diag.report.plot.figure import plot
 
         drawn = self._results.timeline()
         with self._results.working():

@@ -17,7 +17,7 @@ POLL_SECONDS = 0.25
 
 
 class LivePanel:
-    """Only passes on what `diag.report.follower` prints. Its thread and locks are raw ones, which no hook sees."""
+    """Only passes on what `diag.report.live.follower` prints. Its thread and locks are raw ones, which no hook sees."""
 
     def __init__(self, shell: Any, trace: Path) -> None:
         self._shell, self._trace = shell, trace
@@ -54,7 +54,7 @@ class LivePanel:
     def _relay(self) -> None:
         while not self._is_due() and not self._is_closed:
             time.sleep(POLL_SECONDS)
-        command = [sys.executable, "-P", "-m", "diag.report.follower", str(self._trace)]
+        command = [sys.executable, "-P", "-m", "diag.report.live.follower", str(self._trace)]
         with contextlib.suppress(OSError, ValueError):  # without a panel, the report still comes at the end
             with self._lock:
                 if self._is_closed:

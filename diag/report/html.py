@@ -17,7 +17,8 @@ from diag.analysis.footprint import breakdowns
 from diag.analysis.timeline.model import Timeline
 from diag.analysis.units import size
 from diag.outputs import FileKind
-from diag.report import chart, palette, privacy, processes, text
+from diag.report import palette, privacy, processes, text
+from diag.report.live import chart
 from diag.report.markdown import render_markdown
 
 HTML = FileKind("HTML report", re.compile(rb"<!doctype html>\s*<!-- written by diag -->"))
@@ -41,7 +42,7 @@ def render_still(summary: Summary, timeline: Timeline, name: str = "") -> str:
     """The findings and a figure, with no script. `name` is a class by which a widget can hide it."""
     figure = ""
     if timeline.groups:
-        from diag.report.plot import plot
+        from diag.report.plot.figure import plot
 
         figure = base64.b64encode(plot(summary, timeline)._repr_png_()).decode()
     return _render("still.html", summary, timeline, figure=figure, name=name)

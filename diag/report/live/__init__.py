@@ -1,0 +1,1 @@
+"""The panel that shows a recording while it runs."""

@@ -1,0 +1,1 @@
+"""The timeline as a matplotlib figure: `figure` lays out the panels that each view's module gives it."""
