@@ -60,7 +60,9 @@ class _Censor(_Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.files: dict[str, None] = {}
-        self._home = os.path.join(os.path.expanduser("~"), "")
+        home = os.path.join(os.path.expanduser("~"), "")
+        # Only where a path begins: a container's home may be /app, and src/app/ is not in it.
+        self._home = re.compile(rf"(?<![\w.~-]){re.escape(home)}" if len(home) > 1 else "(?!)")
         host = socket.gethostname() or "localhost"
         self._names = {host: "HOST", host.split(".")[0]: "HOST"}
         with contextlib.suppress(OSError, KeyError, ImportError):  # the last where there is no `pwd`, before 3.13
@@ -70,8 +72,7 @@ class _Censor(_Rewriter):
         self._in_argument = re.compile(rf"(?<![\w.-]){name}(?![\w.-])")
 
     def rewrite(self, words: str) -> str:
-        words = words.replace(self._home, os.path.join("~", "")) if len(self._home) > 1 else words
-        return self._in_path.sub(self._hide, words)
+        return self._in_path.sub(self._hide, self._home.sub(lambda _: f"~{os.sep}", words))
 
     def special(self, record: object) -> dict[str, object]:
         if isinstance(record, Site | FindingSite) and not _CELL.fullmatch(record.file):
