@@ -60,6 +60,11 @@ class Scope:
     ended: int = NEVER
     _modules: str | None = None
 
+    @property
+    def true_number(self) -> int:
+        """Which step it is in the run, of which the trace may lack some."""
+        return self.loop.true_number(self.number) if self.loop else self.number
+
     def steps(self) -> Iterator["Scope"]:
         """The steps around this scope, innermost first."""
         step = self.step

@@ -1,7 +1,7 @@
 """The answers to `who` and `why`, as plain text."""
 
 from diag.analysis.holders.inventory import Holders, Keeper
-from diag.analysis.run import Buffer, Run
+from diag.analysis.run import Buffer, Run, Scope
 from diag.analysis.units import counted, listed, size
 from diag.report.text import harmless
 
@@ -39,14 +39,7 @@ def render_why(expression: str, history: list[tuple[Run, Buffer]], holders: Hold
             continue
         for site in run.cite("allocated", alloc.site):
             lines.append(f"  allocated  {site.file}:{site.line}   {site.source}")
-        owners = [
-            f"{scope.group} #{scope.number}"
-            if scope.kind == "step"
-            else scope.name
-            if scope.kind == "module"
-            else scope.group
-            for _, scope in buffer.owners
-        ]
+        owners = [_owner(scope) for _, scope in buffer.owners]
         lines += [f"  kind       {buffer.kind}", f"  owners     {' -> '.join(owners)}"]
     lines += [f"  {'and by' if at else 'held by':<9}  {path}" for at, path in enumerate(holders.paths)]
     if not holders.paths:
@@ -56,3 +49,9 @@ def render_why(expression: str, history: list[tuple[Run, Buffer]], holders: Hold
     if holders.paths and not holders.is_whole:
         lines += ["", "That is not enough: a running function, native code or a cycle through a graph holds it too."]
     return "\n".join(map(harmless, lines))
+
+
+def _owner(scope: Scope) -> str:
+    if scope.kind == "step":
+        return f"{scope.group} #{scope.true_number}"
+    return scope.name if scope.kind == "module" else scope.group

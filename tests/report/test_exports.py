@@ -89,6 +89,19 @@ def test_tables(recording):
     assert set(buffers[buffers.id.isin(leak.buffers)].line) == {7}
 
 
+def test_steps_keep_their_true_numbers_in_a_range(record_script):
+    source = """
+        import diag, numpy as np
+        for step in range(30):
+            batch = np.ones(1000 + step, "uint8")
+            diag.step()
+        """
+    buffers = record_script(source, steps="20:24").table("buffers").dropna(subset="step")
+    assert {step: nbytes - 1000 for step, nbytes in zip(buffers.step, buffers.bytes, strict=True)}.items() >= {
+        (step, step) for step in range(20, 24)
+    }
+
+
 def test_empty_tables_keep_their_columns(empty_recording, recording):
     for name in ("buffers", "transfers", "findings"):
         assert empty_recording.table(name).empty

@@ -131,7 +131,7 @@ class Ownership(MemoryUse):
 
 def _step_number(scope: Scope) -> int:
     step = scope.step
-    return step.loop.true_number(step.number) if step and step.loop and step.kind == "step" else -1
+    return step.true_number if step and step.kind == "step" else -1
 
 
 def _scrambled(number: int) -> int:

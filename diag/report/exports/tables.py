@@ -94,7 +94,7 @@ class _Buffers(_Rows):
         return (
             *(alloc.buffer, buffer.nbytes, alloc.device, alloc.library, alloc.op),
             *((layout.dtype, layout.shape) if layout else (None, None)),
-            *(buffer.kind, buffer.birthplace.path, buffer.owner.path, step.number if step else None),
+            *(buffer.kind, buffer.birthplace.path, buffer.owner.path, step.true_number if step else None),
             *(None if alloc.origin == "older" else alloc.time / 1e6, freed),
             *self._place(alloc.site),
         )
