@@ -17,7 +17,7 @@ POLL_SECONDS = 0.25
 
 
 class LivePanel:
-    """Only passes on what `diag.report.live.follower` prints. Its thread and locks are raw ones, which no hook sees."""
+    """Only passes on what the follower prints. Its thread and locks are raw ones, which no hook sees."""
 
     def __init__(self, shell: Any, trace: Path) -> None:
         self._shell, self._trace = shell, trace

@@ -103,5 +103,5 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters.update(size=size, command=shlex.join, digest=_digest)
-    templates.globals.update(breakdowns=breakdowns, text=text, processes=processes, chart=chart, palette=palette)
+    templates.globals.update(breakdowns=breakdowns, text=text, processes=processes, chart=chart)
     return templates

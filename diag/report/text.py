@@ -90,15 +90,16 @@ def setting(summary: Summary) -> str:
 
 
 def headline(finding: Finding) -> str:
+    amount = size(finding.bytes) + (f" on {finding.device}" if finding.device != "cpu" else "")
     if finding.family == "footprint" and finding.bytes:
         times = f", {counted(finding.count, 'time')}" if finding.rule == "out-of-memory" and finding.count > 1 else ""
-        return size(finding.bytes) + (f" on {finding.device}" if finding.device != "cpu" else "") + times
+        return amount + times
     if finding.family != "leak":
         return counted(finding.count, "time")
     growth = (
         f" and growing, +{size(finding.bytes_per_step)} per step over {finding.steps:,} steps" if finding.steps else ""
     )
-    return size(finding.bytes) + (f" on {finding.device}" if finding.device != "cpu" else "") + growth
+    return amount + growth
 
 
 def render_text(summary: Summary, *, colour: bool = False) -> str:

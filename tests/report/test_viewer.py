@@ -10,6 +10,7 @@ from report_programs import LEAK, RACE, RING
 
 import diag
 from diag.cli import main
+from diag.report.privacy import for_strangers
 
 HOSTILE = "</script></textarea></style><img src=x onerror=alert(1)>```\x1b[2J"
 # Where the first thing with a given field is drawn on a track, in the window.
@@ -34,6 +35,10 @@ def part(page, name):
 
 def sight(page):
     return page.evaluate("diagViewer.times()")
+
+
+def first_view(page):
+    return page.locator(".timeline section h2").first.inner_text().split()[0]
 
 
 def contents(path):
@@ -125,6 +130,7 @@ def test_a_finding_takes_every_view_to_its_evidence(record_script, open_report):
     page = open_report(record_script(RING + RACE + LEAK))
     assert page.inner_text("h1") == "diag: 1 error, 2 warnings"
     assert part(page, "space").input_value().startswith("workspace prefetch")
+    assert first_view(page) == "Addresses"
     assert all(page.evaluate(ALARM_PIXELS, track) for track in ("ownership", "queues", "addresses"))
     page.mouse.move(*page.evaluate(FIND, ["addresses", "piece"]))
     assert "bytes" in part(page, "tip").inner_text()
@@ -132,6 +138,7 @@ def test_a_finding_takes_every_view_to_its_evidence(record_script, open_report):
     ring = sight(page)
     page.locator(".finding", has_text="data-race").get_by_text("Show the evidence").click()
     assert sight(page) != ring
+    assert first_view(page) == "Queues"
     assert sorted(page.locator(".lane.blamed span").all_inner_texts()) == ["MainThread", "filler"]
     assert part(page, "space").input_value().startswith("float64[64]")
     assert page.evaluate(ALARM_PIXELS, "queues") > 200
@@ -139,6 +146,8 @@ def test_a_finding_takes_every_view_to_its_evidence(record_script, open_report):
     assert part(page, "details").locator("h2").inner_text().startswith("Op ")
     page.keyboard.press("n")
     assert "recycled-generation" in page.inner_text(".finding[aria-current=true]")
+    page.locator(".finding", has_text="steady-growth").click()
+    assert first_view(page) == "Ownership"
 
 
 def test_text_from_the_program_stays_text(write_script, open_report):
@@ -201,6 +210,12 @@ def test_what_leaves_the_machine(python, write_script, tmp_path, monkeypatch):
         assert not re.search("alice|corpus|--host|aside_7|np.full|train|me.py|project", kept)
         assert "file1" in kept
         assert "cache[" in kept
+
+
+def test_the_home_folder_is_shortened_only_where_a_path_begins(monkeypatch):
+    monkeypatch.setenv("HOME", "/app")
+    paths = ["/app/train.py", "--data=/app/corpus", "src/app/train.py", "../app/train.py"]
+    assert for_strangers(paths, redact=False) == ["~/train.py", "--data=~/corpus", *paths[2:]]
 
 
 def test_an_emulated_run_with_a_silenced_finding_says_so(record_script, open_report):

@@ -5,16 +5,17 @@ from collections import Counter
 from dataclasses import dataclass
 
 from diag.analysis.memory import DeviceMemory
+from diag.analysis.timeline.levels import OTHERS
 from diag.analysis.units import size
+from diag.report import palette
 
 WIDTH, HEIGHT = 860, 120
 MOST_BANDS = 6
-OTHERS = "other owners"
 
 
 @dataclass(frozen=True)
 class Chart:
-    bands: list[tuple[str, str]]  # each owner and the points of its polygon, from the bottom up
+    bands: list[tuple[str, str, str]]  # each owner, its colour and the points of its polygon, from the bottom up
     byte_ticks: list[tuple[float, str]]
     time_ticks: list[tuple[float, str]]
     peak: tuple[float, float]
@@ -56,7 +57,8 @@ def lay_out(memory: DeviceMemory) -> Chart:
                 for time in (sample.time, end)
             )
             edges.append([f"{x(time):g},{y(level):g}" for time, level in corners])
-        bands.append((owner, " ".join(edges[0] + edges[1][::-1])))
+        colour = palette.REST if owner == OTHERS else palette.colour(len(bands))
+        bands.append((owner, colour, " ".join(edges[0] + edges[1][::-1])))
         floor = ceiling
 
     changes = [min(max(x(time), 0), WIDTH) for time, _ in memory.reserved] + [WIDTH]

@@ -18,6 +18,12 @@ class AddressesTrack extends Track {
     if (at >= 0) this.space = this.data.spaces[(this.chooser.selectedIndex = at)];
   }
 
+  /** Whether an offending access is to a buffer with declared parts. */
+  showsFault(evidence) {
+    const isHit = (space) => evidence?.spots.some(({ offends, touch }) => offends && touch?.[0] === space.buffer);
+    return this.data.spaces.some((space) => isHit(space) && space.pieces.some((piece) => piece.generation >= 0));
+  }
+
   paint() {
     const { viewer, space } = this;
     const { ink, alarm } = viewer.theme;

@@ -21,14 +21,13 @@ class Axis {
   ticks(left, right, count) {
     const { start, pauses, steps } = this.data;
     const ticks = [];
+    const step = Math.max(roundStep((right - left) / count), 1);
     if (this.bySteps) {
-      const step = Math.max(roundStep((right - left) / count), 1);
       const first = Math.max(Math.floor(left / step) * step, 0);
       for (let at = first; at <= Math.min(right, steps.at(-1)[1]); at += step)
         ticks.push([this.time(at), `step ${at}`]);
       return ticks;
     }
-    const step = Math.max(roundStep((right - left) / count), 1);
     const edges = [start, ...pauses.flatMap(([begins, ends]) => [begins, ends]), this.data.end];
     for (let at = 0; at < edges.length; at += 2) {
       const [low, high] = [Math.max(edges[at], this.time(left)), Math.min(edges[at + 1], this.time(right))];

@@ -75,7 +75,7 @@ function wireControls(viewer) {
   on("search", "keydown", (_, event) => event.key === "Enter" && viewer.nextMatch(event.shiftKey ? -1 : 1));
   on("device", "change", ({ value }) => viewer.setFilter({ device: value }));
   on("stack", "change", ({ value }) => viewer.setFilter({ stack: value }));
-  viewer.cards.forEach((card, index) => {
+  viewer.cards.slice(0, viewer.data.evidence.length).forEach((card, index) => {
     card.addEventListener("click", ({ target }) => {
       if (String(getSelection()) && !target.matches("button")) return; // the reader is copying text
       viewer.chooseFinding(index);

@@ -99,17 +99,9 @@ class BreakdownTrack extends StackedTrack {
   constructor(viewer, parent, levels) {
     const format = levels.unit === "bytes" ? size : number;
     super(viewer, parent, `${levels.title}; the peak is ${format(levels.peak)}`, levels, levels.bands);
-    Object.assign(this, { format, bands: levels.bands, section: parent.closest("section") });
-    this.home = this.section.nextSibling;
+    Object.assign(this, { format, bands: levels.bands });
     const keys = levels.bands.map((band) => element("div", {}, swatch(viewer.colour(band.colour)), band.name));
     parent.querySelector(".kinds").append(...keys.reverse());
-  }
-
-  /** The chart that shows the chosen finding comes first. */
-  follow(finding) {
-    const isEvidence = this.levels.findings.includes(finding);
-    this.section.classList.toggle("evidence", isEvidence);
-    (isEvidence ? this.viewer.part("ownership").closest("section") : this.home).before(this.section);
   }
 
   paint(pen) {

@@ -6,8 +6,17 @@ class Track {
     this.canvas = element("canvas", { role: "img", ariaLabel: label });
     this.pen = this.canvas.getContext("2d");
     this.targets = [];
+    this.section = parent.closest("section");
+    this.home = this.section?.nextSibling;
     parent.append(this.canvas);
     followPointer(viewer, this);
+  }
+
+  /** A view that shows the chosen finding better than the bars do comes before them. */
+  lead(isEvidence) {
+    if (isEvidence === this.section.classList.contains("evidence")) return;
+    this.section.classList.toggle("evidence");
+    (isEvidence ? this.viewer.ownership.section : this.home).before(this.section);
   }
 
   draw() {
@@ -70,8 +79,8 @@ class Track {
   label(words, x, y, colour, side = 1) {
     const { pen, viewer } = this;
     const width = pen.measureText(words).width + 6;
-    const isLeft = side < 0 ? x - width - 8 >= 0 : x + width + 8 > viewer.width;
-    const [left, middle] = [isLeft ? x - width - 8 : x + 8, clamp(y, 7, this.height - 7)];
+    const isLeft = x + width + 8 > viewer.width || (side < 0 && x - width - 8 >= 0);
+    const [left, middle] = [Math.max(isLeft ? x - width - 8 : x + 8, 0), clamp(y, 7, this.height - 7)];
     this.box(left, middle - 7, width, 14, viewer.theme.paper, 0.88);
     Object.assign(pen, { fillStyle: colour }).fillText(words, left + 3, middle + 0.5);
   }
@@ -145,10 +154,11 @@ class Ruler extends Track {
     let taken = -Infinity;
     for (const [time, words] of viewer.axis.ticks(viewer.left, viewer.right, viewer.width / 90)) {
       const x = Math.max(viewer.x(time), 0);
-      if (x < taken) continue;
+      const end = x + 4 + pen.measureText(words).width;
+      if (x < taken || end > viewer.width) continue;
       this.box(x, 4, 1, 18, viewer.theme.ink, 0.4);
       pen.fillText(words, x + 4, 10);
-      taken = x + pen.measureText(words).width + 12;
+      taken = end + 8;
     }
     for (const [start, end] of this.data.pauses) {
       const [left, right] = this.span(start, end);

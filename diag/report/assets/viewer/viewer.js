@@ -134,7 +134,9 @@ class Viewer {
     this.finding = index === null || !count ? null : (index + count) % count;
     this.cards.forEach((card, at) => (card.ariaCurrent = at === this.finding));
     this.queues.arrange();
-    for (const track of this.breakdowns) track.follow(this.finding);
+    this.queues.lead(Boolean(this.evidence?.missing));
+    this.addresses?.lead(this.addresses.showsFault(this.evidence));
+    for (const track of this.breakdowns) track.lead(track.levels.findings.includes(this.finding));
     if (this.evidence) {
       this.part("search").value = "";
       if (this.part("device")) this.part("device").value = "";
@@ -217,7 +219,7 @@ class Viewer {
     ]);
     this.part("matches").textContent = query && `${number(this.matches.size)} found`;
     for (const track of [...this.memory, ...this.breakdowns]) {
-      track.canvas.closest("section").hidden = ![track.levels.device, ""].includes(this.filter.device);
+      track.section.hidden = ![track.levels.device, ""].includes(this.filter.device);
     }
     this.renderLegends();
     this.ownership.arrange();
