@@ -43,7 +43,7 @@ class Panel:
         self._shown: tuple[Request, Recorded] | None = None
         obstacles = {device: scenario._obstacle(device) for device in DEVICES}
         offered = [device for device in (*story.shows_on, *story.hidden_on) if not obstacles[device]]
-        absent = [f"{device}: {reason}" for device, reason in obstacles.items() if reason]
+        absent = "; ".join(f"{device} ({reason})" for device, reason in obstacles.items() if reason)
 
         self.device = _choice("device", offered, scenario._default_device())
         self.variant = _choice("variant", VARIANTS, "bug")
@@ -59,7 +59,7 @@ class Panel:
 
         self.box = widgets.VBox(
             [
-                widgets.HBox([self.device, _hint("Not offered. " + "; ".join(absent) + "." if absent else "")]),
+                widgets.HBox([self.device, _hint(f"Left out: {absent}." if absent else "")]),
                 widgets.HBox([self.variant, self._meaning]),
                 *(widgets.HBox([self.knobs[knob.name], _hint(knob.meaning)]) for knob in story.knobs),
                 widgets.HBox([self.run, self.progress, self.export, self.redact, self._download]),

@@ -71,8 +71,8 @@ class QueuesTrack extends Track {
       this.box(x - 1, middle - 8, 3, 16, viewer.colourOfScope(work.scope), standsOut ? 1 : 0.2);
       if (work.transfer) this.diamond(x, middle - 11, 4, ink);
       const room = lane.work[at + 1] ? viewer.x(lane.work[at + 1].time) - x : viewer.width - x;
-      if (standsOut && room > 30 && room > this.pen.measureText(work.name).width + 14) {
-        Object.assign(this.pen, { fillStyle: ink, globalAlpha: 0.75 }).fillText(work.name, x + 5, middle);
+      if (standsOut && room > 30 && room > this.pen.measureText(work.name).width + 17) {
+        Object.assign(this.pen, { fillStyle: ink, globalAlpha: 0.75 }).fillText(work.name, x + 8, middle);
         this.pen.globalAlpha = 1;
       }
       this.targets.push({ x: x - 1, y: middle - 12, width: 3, height: 20, work });
