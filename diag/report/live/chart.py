@@ -41,7 +41,8 @@ def lay_out(memory: DeviceMemory) -> Chart:
         highest |= Counter(sample.by_owner)
     # The steadiest go at the bottom, where their shape is easiest to read.
     owners = sorted((owner for owner, _ in highest.most_common(MOST_BANDS)), key=lambda owner: -weight[owner])
-    bands, floor = [], [0] * len(samples)
+    bands: list[tuple[str, str, str]] = []
+    floor = [0] * len(samples)
     for owner in [*owners, OTHERS][: len(highest)]:
         ceiling = [
             sample.total if owner == OTHERS else below + sample.by_owner.get(owner, 0)
