@@ -1,7 +1,8 @@
 """Records the traces in tests/trace/formats/N, once, when format N is released: `python tests/released_traces.py`.
 
 They are the manual's examples, and further programs for the kinds of event that those leave out. They are never
-recorded again, since every later release must open these very bytes.
+recorded again, since every later release must open these very bytes. A release that adds a kind of event adds a
+trace that has it, with its `contents`.
 """
 
 import json
@@ -16,6 +17,7 @@ from pathlib import Path
 
 from forked import TIMEOUT_S, run_forked
 from manual import ROOT, RULE_EXAMPLES, flags_for
+from trace_layout import listing
 
 import diag
 from diag.trace.framing import FORMAT_VERSION
@@ -147,6 +149,7 @@ def main():
                 kinds.update(held["events"])
                 shutil.copy(path, target)
     (target / "contents.json").write_text(json.dumps(kept, indent=1, sort_keys=True) + "\n")
+    (target / "layout.txt").write_text(listing())
 
 
 if __name__ == "__main__":

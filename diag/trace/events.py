@@ -1,7 +1,7 @@
 """The events that all hooks share. `docs/trace-format.md` is the reference.
 
 Ids are positive, and 0 means "none". Times are microseconds since the recording began. Events are stored as arrays,
-so a field may only be added last, with a default.
+so a field may only be added last, with a default; the reference says which changes need a new version of the format.
 """
 
 from typing import Literal
@@ -21,7 +21,7 @@ LinkKind = Literal[
 
 
 # Untracked by the collector: recording must not make it run more often.
-class Record(Struct, array_like=True, omit_defaults=True, gc=False):
+class Record(Struct, array_like=True, gc=False):
     pass
 
 
@@ -37,7 +37,7 @@ class Region(Record):
     offset: int = 0  # bytes from the buffer's start to the first element
     view: int = 0  # which array object, counted per buffer; the one made with the buffer is 0
     exact: bool = True  # False: some unknown part of the layout
-    picks: list[int] | None = None  # the layout is repeated at each of these further byte offsets
+    picks: list[int] | None = None  # the layout lies at each of these byte offsets from `offset`
 
 
 class Begin(Event, tag=0):
@@ -139,7 +139,6 @@ class Alloc(Event, tag=10):
     time: int
     origin: Origin = "made"  # "found": first seen in use; "older": older than the recording
     moved_from: int = 0
-    generation: int = 0
 
 
 class Free(Event, tag=11):

@@ -30,9 +30,19 @@ from diag.trace.progress import Progress
 from diag.trace.screening import Screen, Unfit, printable
 from diag.trace.vocabulary import EVENT_KINDS
 
-_DECODER: msgspec.msgpack.Decoder[list[Event]] = msgspec.msgpack.Decoder(GenericAlias(list, reduce(or_, EVENT_KINDS)))
+_ANY_EVENT = reduce(or_, EVENT_KINDS)
+_DECODER: msgspec.msgpack.Decoder[list[Event]] = msgspec.msgpack.Decoder(GenericAlias(list, _ANY_EVENT))
+_EVENT_DECODER: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(_ANY_EVENT)
+_TAGS = frozenset(kind.__struct_config__.tag for kind in EVENT_KINDS)
 _CHUNK = 1 << 20
 ZERO_TAIL = "The trace ends in zeros, as a crash of the machine leaves a file. What they replaced is lost."
+UNKNOWN_EVENTS = "Events that only a later diag knows were skipped; upgrade diag to use them."
+
+
+class _Tagged(msgspec.Struct, array_like=True):
+    """Any event, read no further than its tag."""
+
+    tag: int
 
 
 class _ZeroTail(DiagError):
@@ -143,6 +153,17 @@ def _decoded(data: bytes) -> list[Event]:
     count = int.from_bytes(data[1 : {b"\xdc": 3, b"\xdd": 5}.get(data[:1], 1)], "big")
     if count > MOST_BLOCK_EVENTS:
         raise Unfit(f"a block has more than {MOST_BLOCK_EVENTS:,} events")
-    if not (events := _DECODER.decode(data)):
+    try:
+        events = _DECODER.decode(data)
+    except msgspec.ValidationError:
+        events = _known_events(data)
+    if not events:
         raise Unfit("a block has no events")
     return events
+
+
+def _known_events(data: bytes) -> list[Event]:
+    """A later release may add kinds of event to this format. A gap stands for them."""
+    packed = msgspec.msgpack.decode(data, type=list[msgspec.Raw])
+    known = [each for each in packed if msgspec.msgpack.decode(each, type=_Tagged).tag in _TAGS]
+    return [*map(_EVENT_DECODER.decode, known), Gap(UNKNOWN_EVENTS, len(packed) - len(known))]

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import zstandard
+from trace_layout import layouts
 
 import diag
 from diag.outputs import Output
@@ -16,7 +17,6 @@ from diag.trace import progress
 from diag.trace.events import Gap
 from diag.trace.framing import BLOCK_HEADER, TRACE
 from diag.trace.reader import ZERO_TAIL, read_events
-from diag.trace.vocabulary import EVENT_KINDS
 from diag.trace.writer import TraceWriter
 
 
@@ -118,7 +118,7 @@ def test_a_trace_has_source_lines_and_no_values():
         assert spelling not in blocks
 
 
-def test_the_reference_lists_every_event_with_its_fields():
+def test_the_reference_lists_every_event_and_record_with_its_fields():
     reference = (Path(__file__).parents[2] / "docs" / "trace-format.md").read_text()
-    for kind in EVENT_KINDS:
-        assert f"| {kind.__struct_config__.tag} | {kind.__name__} | {', '.join(kind.__struct_fields__)} |" in reference
+    for tag, name, fields in layouts():
+        assert f"\n|{'' if tag is None else f' {tag} |'} {name} | `{fields}` |" in reference
