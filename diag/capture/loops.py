@@ -7,7 +7,7 @@ only they lead to lie at the end of the code. So this follows the flow of contro
 import dis
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
 
@@ -23,8 +23,12 @@ _ALWAYS_LEAVE = frozenset(
         "RERAISE",
     }
 )
+_CALLS = frozenset({"CALL", "CALL_KW", "CALL_FUNCTION_EX", "PRECALL"})  # a warm PRECALL makes the call itself
+_UNPACKS = frozenset({"UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "SET_UPDATE"})
 
 Edges = Sequence[list[int]]  # for each instruction, the indices of others
+_Extent = tuple[tuple[int, int], tuple[int, int]]  # the line and column of a start and of an end
+_NOWHERE: _Extent = (0, 0), (0, 0)
 
 
 class Span(NamedTuple):
@@ -35,6 +39,14 @@ class Span(NamedTuple):
 
     def holds(self, rank: int) -> bool:
         return rank in self.ranks
+
+
+class _Map(NamedTuple):
+    """A call of `map`: a loop that has no bytecode. Unknown, its turns would pass for those of the loop around it."""
+
+    call: int
+    line: int
+    functions: frozenset[str] | None  # the names in its arguments; None if its consumer runs nothing else
 
 
 class Flow:
@@ -54,9 +66,15 @@ class Flow:
             Span(frozenset(self._ranks[at] for at in loop.members), loop.line or code.co_firstlineno)
             for loop in _loops(instructions, plain, edges, back_jumps)
         ]
+        self._maps = dict(_maps(instructions))
+        self.loops += {Span(frozenset({self._ranks[made.call]}), made.line) for made in self._maps.values()}
 
-    def rank(self, offset: int) -> int:
-        return self._ranks[self._index(offset)]
+    def rank(self, offset: int, callee: str = "") -> int:
+        """`callee` is the function that the frame is in a call of, if any. What a `map` runs counts as run there."""
+        made = self._maps.get(at := self._index(offset))
+        if made is not None and (made.functions is None or callee in made.functions):
+            at = made.call
+        return self._ranks[at]
 
     def _index(self, offset: int) -> int:
         """A frame's offset may lie in the cache that follows its instruction."""
@@ -129,6 +147,42 @@ def _loops(
             between = usual.intersection(range(head, max(loop.members & usual)))
             loop.members.update(at for at in between if line_of[at] <= last_line)
     return loops
+
+
+def _maps(instructions: list[dis.Instruction]) -> Iterator[tuple[int, _Map]]:
+    """Each `map` that is unpacked or given to a call, by the instructions that may consume it.
+
+    This goes by places in the source, since rewritten code has further calls around each of the user's.
+    """
+    calls = [(at, _extent(each)) for at, each in enumerate(instructions) if each.opname in _CALLS]
+    end = -1
+    for start, name in enumerate(instructions):
+        if start <= end or name.argval != "map" or name.opname not in ("LOAD_GLOBAL", "LOAD_NAME"):
+            continue
+        begin = _extent(name)[0]
+        whole = next((extent for at, extent in calls if at > start and extent[0] == begin), None)
+        if whole is None or whole == _NOWHERE:
+            continue
+        end = start
+        while end + 2 < len(instructions) and _encloses(whole, _extent(instructions[end + 1])):
+            end += 1
+        if instructions[end + 1].opname in _UNPACKS:
+            yield end + 1, _Map(end, begin[0], None)
+            continue
+        given = (getattr(each.argval, "co_name", each.argval) for each in instructions[start:end])
+        made = _Map(end, begin[0], frozenset(each for each in given if type(each) is str))
+        yield from ((at, made) for at, extent in calls if at > end and _encloses(extent, whole))
+
+
+def _extent(instruction: dis.Instruction) -> _Extent:
+    match instruction.positions:
+        case (int(line), int(last_line), int(column), int(last_column)):
+            return (line, column), (last_line, last_column)
+    return _NOWHERE
+
+
+def _encloses(outer: _Extent, inner: _Extent) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
 
 
 def _reached(starts: Iterable[int], edges: Edges, *barriers: int) -> set[int]:

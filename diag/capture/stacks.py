@@ -123,7 +123,8 @@ class Stacks:
                 places.append(
                     Place(depth, None, Loop(f"{code.co_qualname}()", self.site(frame, code.co_firstlineno, site)))
                 )
-            rank, spans = self._whereabouts(frame)
+            callee = frames[depth + 1].f_code.co_name if depth + 1 < len(frames) else ""
+            rank, spans = self._whereabouts(frame, callee)
             ranks.append(rank)
             places += [Place(depth, span, self._loop(frame, span, is_user, site)) for span in spans]
             if is_user:
@@ -153,13 +154,13 @@ class Stacks:
             return Loop(f"{code.co_qualname}:{span.line}", caller)
         return None
 
-    def _whereabouts(self, frame: FrameType) -> tuple[int, list[Span]]:
+    def _whereabouts(self, frame: FrameType, callee: str) -> tuple[int, list[Span]]:
         code = frame.f_code
         if code.co_filename.startswith("<frozen"):
             return frame.f_lasti, []
         if (flow := self._flows.get(id(code))) is None:
             flow = self._flows[id(code)] = Flow(code)
-        rank = flow.rank(frame.f_lasti)
+        rank = flow.rank(frame.f_lasti, callee)
         return rank, [span for span in flow.loops if span.holds(rank)]
 
     def _is_user(self, frame: FrameType) -> bool:

@@ -59,6 +59,23 @@ def test_steps_are_found(record_script, source, expected):
     assert steps(record_script(PRELUDE + source)) == expected
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch.addcmul(*map(upload, (x, x, x)))",
+        "(lambda a, b, c: model(a + b))(*map(upload, (x, x, x)))",
+        "torch.stack(list(map(lambda each: each + 1, (x, x, x))))",
+        "x * 2; y = tuple(map(upload, (x, x, x)))",
+        "a, b, c = map(torch.neg, (x, x, x)); a + b",
+        "torch.cat([*map(upload, (x, x, x))])",
+    ],
+)
+def test_a_map_is_a_loop_of_its_own(record_script, line):
+    upload = "def upload(x):\n    y = x + 1\n    return y * 2\n"
+    found = steps(record_script(f"{PRELUDE}{upload}for _ in range(7):\n    {line}"))
+    assert found == {"for _ in range(7):": 7, line: 21}
+
+
 def test_a_librarys_training_loop_has_steps(record_script, write_script, tmp_path, monkeypatch):
     loop = "def fit(model, optimizer, x):\n    for _ in range(7):\n        model(x).sum().backward()\n        optimizer.step()"
     write_script(loop, "site-packages/fitting_library.py")
