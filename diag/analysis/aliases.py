@@ -213,5 +213,5 @@ class Aliases(Observer):
     def _step(self, queue: int) -> Scope | None:
         step = self._steps.get(queue)
         while step is not None and not step.is_open:
-            step = step.parent.step if step.parent else None
+            step = step.outer_step
         return step

@@ -1,12 +1,12 @@
 """Feeds events to the observers and the rules, and sums up what they found."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from diag.analysis.dispatch import Dispatch
-from diag.analysis.findings import Finding, FindingSite, Table, worst_first
+from diag.analysis.findings import Finding, Table, worst_first
 from diag.analysis.footprint.pools import highest_figures
 from diag.analysis.holders.growth import LEAST_RISES
 from diag.analysis.lifetimes import Lifetimes
@@ -54,7 +54,7 @@ class Analysis:
         self._rules = [rule(run) for rule in all_rules()] if checks else []
         self._lifetimes = Lifetimes(run, self._memory)
         self._handlers = Dispatch(self._lifetimes, [*run.observers, *self._rules]).handlers
-        self._moments: dict[tuple[str, tuple[FindingSite, ...]], int] = {}
+        self._moments: dict[Hashable, int] = {}
         run.on_finding = self._note_moment
 
     def add(self, kind: type[_Added]) -> _Added:
@@ -96,7 +96,12 @@ class Analysis:
 
     def moment_of(self, finding: Finding) -> int:
         """The event that first showed a fault. A leak has none."""
-        return self._moments.get((finding.rule, finding.sites), NEVER)
+        return self._moments.get(_identity(finding), NEVER)
 
     def _note_moment(self, finding: Finding) -> None:
-        self._moments.setdefault((finding.rule, finding.sites), self.run.now)
+        self._moments.setdefault(_identity(finding), self.run.now)
+
+
+def _identity(finding: Finding) -> Hashable:
+    """What stays the same as it is counted and merged. A note and a later proof may cite the same lines."""
+    return finding.rule, finding.severity, finding.sites

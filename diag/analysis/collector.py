@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-THRESHOLD = 50_000  # objects. It cannot be off: a scope refers to itself, so ended ones would pile up
+THRESHOLD = 50_000  # objects. It stays on, since the program's other threads may be making garbage
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from diag.analysis.memory import MemoryUse
-from diag.analysis.run import CELLS, NEVER, Buffer, Loop, Observer, Run, Scope, Use
+from diag.analysis.run import CELLS, NEVER, PHASES, Buffer, Loop, Observer, Run, Scope, Use
 from diag.trace import events
 from diag.trace.events import Kind
 
@@ -57,16 +57,14 @@ class Lifetimes(Observer):
             path = f"{path[: LONGEST_PATH // 2]}…{path[-LONGEST_PATH // 2 :]}"
         group = parent.group if kind == parent.kind == "module" else f"module {label}" if kind == "module" else label
         scope = run.scopes[event.scope] = Scope(event.scope, kind, event.name, parent, event.queue, path, group)
-        scope.step, scope.phase, scope.site, scope.began = parent.step, parent.phase, event.site, run.now
+        scope.outer_step, scope.outer_phase, scope.site, scope.began = parent.step, parent.phase, event.site, run.now
         if kind in ("step", "cell"):
             self._begin_step(scope, (CELLS, 0) if kind == "cell" else (event.name, event.site))
-        elif kind in ("module", "backward", "optimizer"):
-            scope.phase = scope
-            if kind != "backward" and parent.step and parent.step.loop and parent.step.kind == "step":
-                parent.step.loop.runs_model = True
-            if kind == "backward":
-                run.backward_starts.append(run.now)
-                self._backwards.append(Use(event.site, scope, NEVER))
+        elif kind == "backward":
+            run.backward_starts.append(run.now)
+            self._backwards.append(Use(event.site, scope, NEVER))
+        elif kind in PHASES and (step := scope.outer_step) and step.loop and step.kind == "step":
+            step.loop.runs_model = True
 
     def on_exit(self, event: events.Exit) -> None:
         run = self.run
@@ -99,7 +97,7 @@ class Lifetimes(Observer):
             scope, born = run.outside, 0 if self._was_there_at_start(event) else run.now
         else:
             scope, born = run.scopes.get(event.scope, run.outside), run.now
-        kind = _KIND_MADE_IN.get(scope.phase.kind, "other") if scope.phase else "other"
+        kind = _KIND_MADE_IN.get(phase.kind, "other") if (phase := scope.phase) else "other"
         buffer = Buffer(event, event.nbytes, born, [(born, scope)], scope, scope, kind, scope, event.site)
         if event.moved_from and (moved := run.buffers.get(event.moved_from)):
             buffer.kind = moved.kind
@@ -138,7 +136,8 @@ class Lifetimes(Observer):
         run = self.run
         run.time = event.time
         now, buffers, scope, use = run.now, run.buffers, run.scopes.get(event.scope, run.outside), self._use
-        phase = scope.phase.kind if scope.phase else None
+        within = scope.phase
+        phase = within.kind if within else None
         if use.site != event.site or use.scope is not scope:
             use = self._use = Use(event.site, scope)
         use.moment, use.op = now, event.name
@@ -146,6 +145,7 @@ class Lifetimes(Observer):
         has_weights = is_computed = has_unnamed = False
         for region in event.reads:
             if (buffer := buffers.get(region.buffer)) is None:
+                run.unknown_reads.add(region.buffer)
                 continue
             buffer.last_read, buffer.last_use, kind = now, use, buffer.kind
             if kind == "parameters":
@@ -157,7 +157,7 @@ class Lifetimes(Observer):
                 has_unnamed = True
             if phase == "backward":
                 buffer.last_backward = now
-                if buffer.backward is not scope.phase:
+                if buffer.backward is not within:
                     self._first_read_by_backward(buffer, scope)
             elif (maker := buffer.birthplace.queue) != scope.queue and maker and scope.step and buffer.taker is None:
                 buffer.taker, buffer.taken = scope.step, now
@@ -192,7 +192,7 @@ class Lifetimes(Observer):
 
     def _begin_step(self, scope: Scope, key: tuple[str, int]) -> None:
         loop = self.run.loops.get(key) or self.run.loops.setdefault(key, Loop(*key))
-        scope.loop, scope.number, scope.step = loop, len(loop.starts), scope
+        scope.loop, scope.number = loop, len(loop.starts)
         if scope.parent and scope.parent.id != loop.parent:
             loop.parent = scope.parent.id
             loop.passes.append(scope.number)

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal, TypeVar
 
 from diag.analysis.findings import Finding, FindingSite
+from diag.analysis.units import shaped
 from diag.trace.events import Alloc, Begin, Census, End, FreeCause, Kind, Layout, Library, Queue, ScopeKind, Site
 
 NEVER = 1 << 62
 CELLS = "cells"  # the loop of which each cell is a step
+PHASES = frozenset({"module", "backward", "optimizer"})
 Need = Literal["a device", "concurrency", "parts"]
 _Shared = TypeVar("_Shared", bound="Observer")
 
@@ -51,8 +53,9 @@ class Scope:
     group: str  # the coarse name under which its memory is charted
     loop: Loop | None = None
     number: int = 0  # which step of that loop
-    step: "Scope | None" = None  # the innermost step that it is, or is in
-    phase: "Scope | None" = None  # likewise for a module, a backward pass or an optimizer's step
+    # Never the scope itself: in a cycle, ended scopes would pile up until the collector came by.
+    outer_step: "Scope | None" = None
+    outer_phase: "Scope | None" = None
     is_open: bool = True
     owned: set["Buffer"] = field(default_factory=set)
     site: int = 0
@@ -65,12 +68,22 @@ class Scope:
         """Which step it is in the run, of which the trace may lack some."""
         return self.loop.true_number(self.number) if self.loop else self.number
 
+    @property
+    def step(self) -> "Scope | None":
+        """The innermost step that it is, or is in."""
+        return self.outer_step if self.loop is None else self
+
+    @property
+    def phase(self) -> "Scope | None":
+        """Likewise for a module, a backward pass or an optimizer's step."""
+        return self if self.kind in PHASES else self.outer_phase
+
     def steps(self) -> Iterator["Scope"]:
         """The steps around this scope, innermost first."""
         step = self.step
         while step is not None:
             yield step
-            step = step.parent.step if step.parent else None
+            step = step.outer_step
 
     def modules(self) -> str:
         if self.phase is None:
@@ -146,6 +159,7 @@ class Run:
         self.buffers: dict[int, Buffer] = {}  # the live ones
         self.on_finding: Callable[[Finding], None] = lambda finding: None  # for those who cannot wait for the end
         self.observers: list[Observer] = []
+        self.unknown_reads: set[int] = set()  # ids that were read and are not live, such as those that the cap dropped
         self.array_sites: set[int] = set()  # where any was allocated
         self.backward_starts = array("q")
 
@@ -178,7 +192,7 @@ class Run:
 
     def describe(self, buffer: Buffer) -> str:
         layout = self.layouts.get(buffer.alloc.layout)
-        return f"{layout.dtype}{list(layout.shape)}" if layout else "bytes"
+        return shaped(layout) if layout else "bytes"
 
     def main_loop(self) -> Loop | None:
         """The loop whose turns a person would call steps."""

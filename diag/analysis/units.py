@@ -1,4 +1,6 @@
-"""Numbers as people read them."""
+"""Numbers and arrays as people read them."""
+
+from diag.trace.events import Layout
 
 
 def size(nbytes: float) -> str:
@@ -9,6 +11,15 @@ def size(nbytes: float) -> str:
         if abs(nbytes) < 1024:
             return f"{nbytes:.1f} {unit}"
     return f"{nbytes / 1024:.1f} TiB"
+
+
+def shaped(layout: Layout) -> str:
+    return f"{layout.dtype}{list(layout.shape)}"
+
+
+def one(array: str, *, opens: bool = False) -> str:
+    """With its article: an int64[8], a uint8[8]. With `opens`, it begins a sentence."""
+    return f"{'A' if opens else 'a'}{'n' if array.startswith(tuple('aeio')) else ''} {array}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,6 +1,5 @@
 """Observers that wait until the run has what they need."""
 
-import gc
 import tracemalloc
 
 import pytest
@@ -10,7 +9,8 @@ from diag.analysis.collector import rare_collections
 from diag.analysis.rules import dangling
 from diag.analysis.run import Observer
 from diag.trace.annotation_events import Part
-from diag.trace.events import Alloc, Enter, Exit, Free, Layout, Op, Queue, Region, View
+from diag.trace.events import Alloc, Enter, Exit, Free, Layout, Op, Queue, Region, Site, View
+from diag.trace.reuse_events import SavedValueChanged
 
 START = [Queue(1, "thread", "main", 0), Enter(1, "thread", "main", 0, 1, 0, 0), Layout(1, "int8", 1, (64,), (1,))]
 
@@ -49,6 +49,17 @@ def test_an_observer_wakes_with_the_event_that_meets_its_need(need, waking, hear
     assert (buffers, scopes) == (heard, [1])
 
 
+def test_a_note_and_a_proof_on_the_same_lines_have_their_own_moments():
+    analysis = Analysis()
+    changed = Region(1, 1), Region(1, 1), "MulBackward0", 1, 0
+    analysis.feed([*START, Site(1, "a.py", 1, "f", ""), alloc(1)])
+    analysis.feed(SavedValueChanged(*changed, 1, compared, 1, 0) for compared in (False, True))
+    assert {each.severity: analysis.moment_of(each) for each in analysis.summary().findings} == {
+        "note": 6,
+        "warning": 7,
+    }
+
+
 def test_memory_does_not_follow_the_length_of_the_run(monkeypatch):
     def steps(first, stop):
         for at in range(first, stop):
@@ -57,9 +68,7 @@ def test_memory_does_not_follow_the_length_of_the_run(monkeypatch):
             yield from (Op("neg_", [Region(at, 1)], [Region(at, 1)], at, 1, 1, 0, at), Exit(at, at), Free(at, at))
 
     def held_after(events):
-        with rare_collections():
-            analysis.feed(events)
-        gc.collect()
+        analysis.feed(events)
         return tracemalloc.get_traced_memory()[0]
 
     monkeypatch.setattr(dangling, "MOST_REMEMBERED", 10)
@@ -67,7 +76,8 @@ def test_memory_does_not_follow_the_length_of_the_run(monkeypatch):
     analysis.feed(START)
     tracemalloc.start()
     try:
-        early, late = held_after(steps(2, 1000)), held_after(steps(1000, 5000))
+        with rare_collections():  # what waits for the collector counts too
+            early, late = held_after(steps(2, 1000)), held_after(steps(1000, 5000))
     finally:
         tracemalloc.stop()
     assert late - early < 4000 * 50  # a step leaves its start and its end, and now and then a sample

@@ -91,6 +91,7 @@ class JobReader:
 
     def _analyse(self, path: Path, digest: Digest) -> list[Child]:
         analysis, is_live = Analysis(), is_being_written(path)
+        identity = analysis.add(Identity)
         try:
             with faults_named(path), rare_collections():
                 analysis.feed(read_events(path, doing="analysing"))
@@ -102,7 +103,7 @@ class JobReader:
             digest.trouble = f"is not read whole ({str(error).replace(str(path), 'the file')})"
             if analysis.run.begin is None:
                 return []
-        summary, identity = analysis.summary(), analysis.run.shared(Identity)
+        summary = analysis.summary()
         if is_live and analysis.run.end is None:
             summary, digest.trouble = replace(summary, is_live=True), digest.trouble or "still runs"
         if not summary.complete and not digest.trouble:

@@ -10,6 +10,7 @@ from diag.analysis.findings import Finding, Severity
 from diag.analysis.order.regions import contains, footprint
 from diag.analysis.rules.base import Rule
 from diag.analysis.run import Buffer, Run, distinct_lines
+from diag.analysis.units import one, shaped
 from diag.trace.annotation_events import Part
 from diag.trace.events import Alloc, Free, Layout, Op, Region, View
 
@@ -165,7 +166,7 @@ class Misalignment(Rule):
             family="invalid-reuse",
             rule="misaligned-view",
             severity=severity,
-            message=f"A {layout.dtype}{list(layout.shape)} view {fault} a multiple of {alignment}{effect}.",
+            message=f"{one(shaped(layout), opens=True)} view {fault} a multiple of {alignment}{effect}.",
             advice=advice,
             count=1,
             bytes=layout.itemsize * math.prod(layout.shape),

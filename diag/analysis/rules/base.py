@@ -28,4 +28,8 @@ class Rule(Observer):
 
     def findings(self) -> Iterable[Finding]:
         """All that it has found so far. This may be called at any time, and more than once."""
-        return [replace(finding, count=count) for finding, count in self._reported.values()]
+        return self.by_cause().values()
+
+    def by_cause(self) -> dict[Hashable, Finding]:
+        """What was given to `report`, with its counts."""
+        return {cause: replace(finding, count=count) for cause, (finding, count) in self._reported.items()}

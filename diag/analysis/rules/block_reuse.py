@@ -9,6 +9,7 @@ from diag.analysis.findings import Finding
 from diag.analysis.order.ordering import Ordering, Stamp
 from diag.analysis.rules.base import Rule
 from diag.analysis.run import Buffer, Run, distinct_lines
+from diag.analysis.units import one
 from diag.trace.device_events import Guard
 from diag.trace.events import Alloc, Free, Op, Queue, QueueEnd
 
@@ -121,8 +122,9 @@ class BlockReuse(Rule):
             rule=STILL_BUSY,
             severity="note",
             message=(
-                f"A {run.describe(new)} is allocated on {home} and first written by {writer}, which does not wait for "
-                "it. The block may be that of a freed array which the first stream is still using."
+                f"{one(run.describe(new), opens=True)} is allocated on {home} and first written by {writer}, "
+                "which does not wait for it. The block may be that of a freed array which the first stream is "
+                "still using."
             ),
             advice=f"Allocate it on {writer}, or make that wait for {home} before it writes.",
             count=1,
@@ -147,7 +149,7 @@ class BlockReuse(Rule):
             rule=REUSED,
             severity="warning",
             message=(
-                f"A {run.describe(old)} is freed while {user} may still be {verb} it. "
+                f"{one(run.describe(old), opens=True)} is freed while {user} may still be {verb} it. "
                 f"Its block goes straight back to {home}, whose next arrays may be given the same memory."
             ),
             advice=run.wording(alloc.library, "guard block", _ADVICE),

@@ -4,8 +4,8 @@ One that happened is an error. One that only timing prevented is a warning, so t
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from diag.analysis.findings import Finding, Severity
@@ -52,7 +52,7 @@ class Borrows(Rule):
         self._order = run.shared(Ordering)
         self._parts = run.shared(Parts)
         self._flags: dict[int, _Flag] = defaultdict(_Flag)
-        self._places: dict[Finding, tuple[str, int]] = {}
+        self._places: dict[Hashable, tuple[str, int]] = {}  # the rule and the owner of each cause
         self._unseen: dict[int, frozenset[int]] = {}
 
     def on_unseen_sync(self, event: UnseenSync) -> None:
@@ -73,7 +73,7 @@ class Borrows(Rule):
         (self._end if event.ends else self._begin)(event.owner, self._flags[event.owner], act)
 
     def findings(self) -> Iterable[Finding]:
-        found = [(self._places[replace(each, count=1)], each) for each in super().findings()]
+        found = [(self._places[cause], each) for cause, each in self.by_cause().items()]
         happened = {place for place, each in found if each.severity == "error"}
         return [each for place, each in found if each.severity == "error" or place not in happened]
 
@@ -122,7 +122,7 @@ class Borrows(Rule):
             )
             sites = run.cite("borrowed" if rule == SECOND else "ended", this.site)
             sites += run.cite("also borrowed" if rule == SECOND else "borrowed", other.site)
-            finding = Finding(
+            return Finding(
                 family="unsynchronized",
                 rule=rule,
                 severity=severity,
@@ -133,7 +133,7 @@ class Borrows(Rule):
                 sites=distinct_lines(sites + run.cite_callers(this.site, 1)),
                 buffers=tuple(sorted(each.alloc.buffer for each in known.scope.owned))[:MOST_EVIDENCE] if known else (),
             )
-            self._places[finding] = rule, owner
-            return finding
 
-        self.report((rule, happened, is_doubtful, frozenset((this.site, other.site))), describe)
+        cause = rule, happened, is_doubtful, frozenset((this.site, other.site))
+        self._places.setdefault(cause, (rule, owner))
+        self.report(cause, describe)

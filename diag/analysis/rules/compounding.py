@@ -5,6 +5,7 @@ from diag.analysis.aliases import Place, place
 from diag.analysis.findings import Finding
 from diag.analysis.rules.base import Rule
 from diag.analysis.run import Run, distinct_lines
+from diag.analysis.units import shaped
 from diag.trace.events import Free, Op, Region
 
 MOST_ITEMS = 4096  # of one buffer: the first, which every pass comes back to
@@ -32,7 +33,8 @@ class CompoundingUpdate(Rule):
         self._outside = 0  # the moment of the latest op outside any getter
 
     def on_free(self, event: Free) -> None:
-        if self._items.pop(event.buffer, None) is not None:
+        if self._latest:
+            self._items.pop(event.buffer, None)
             self._handed_out.pop(event.buffer, None)
 
     def on_op(self, event: Op) -> None:
@@ -84,7 +86,7 @@ class CompoundingUpdate(Rule):
             rule="changed-by-each-fetch",
             severity="warning",
             message=(
-                f"__getitem__ applies {op.name} in place to a stored {layout.dtype}{list(layout.shape)} item, "
+                f"__getitem__ applies {op.name} in place to a stored {shaped(layout)} item, "
                 "so each fetch starts from the last one's result and the data drifts from pass to pass."
             ),
             advice="Compute out of place, or copy the item first. A slice, from_numpy and as_tensor do not copy.",

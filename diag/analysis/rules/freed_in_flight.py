@@ -4,6 +4,7 @@ from diag.analysis.findings import Finding
 from diag.analysis.order.ordering import Ordering, Stamp
 from diag.analysis.rules.base import Rule
 from diag.analysis.run import Buffer, Run, distinct_lines
+from diag.analysis.units import one
 from diag.trace.events import Free, Op
 from diag.trace.submission_events import Custody
 
@@ -62,7 +63,7 @@ class FreedInFlight(Rule):
             rule="freed-in-flight",
             severity="error",
             message=(
-                f"A {run.describe(buffer)} array is freed while {op.name} may still be {verb} it. "
+                f"{one(run.describe(buffer), opens=True)} array is freed while {op.name} may still be {verb} it. "
                 "That work does not keep it alive, and nothing has waited for it."
             ),
             advice=run.wording(queue.library if queue else "", "keep alive", _KEEP),

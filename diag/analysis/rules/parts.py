@@ -8,6 +8,7 @@ from diag.analysis.order.regions import footprint
 from diag.analysis.parts import Owner, Part, Parts
 from diag.analysis.rules.base import Rule
 from diag.analysis.run import Run, distinct_lines
+from diag.analysis.units import one, shaped
 from diag.trace import annotation_events as declared
 from diag.trace.events import Free, Op, Region
 
@@ -67,7 +68,7 @@ class PartFaults(Rule):
 
     def findings(self) -> Iterable[Finding]:
         """Of the arrays kept from one line, the last is often not yet recycled. It has the same cause as the rest."""
-        found = dict(zip(self._reported, super().findings(), strict=True))
+        found = self.by_cause()
         for cause in list(found):
             match cause:
                 case ("stale", site, False, is_passed) if recycled := found.get(
@@ -133,8 +134,7 @@ class PartFaults(Rule):
         return self.run.cite(role, part.site) + self.run.cite_callers(part.site, 1)
 
     def _shape(self, region: Region) -> str:
-        layout = self.run.layouts[region.layout]
-        return f"{layout.dtype}{list(layout.shape)}"
+        return shaped(self.run.layouts[region.layout])
 
     def _finding(self, rule: str, message: str, advice: str, region: Region, sites: list[FindingSite]) -> Finding:
         return Finding(
@@ -163,7 +163,7 @@ class MissingBuffers(Rule):
             family="invalid-reuse",
             rule="no-buffer",
             severity="error",
-            message=f"{event.op} declares a {use} {keyword}[{event.position}], a {event.array} that has no memory.",
+            message=f"{event.op} declares a {use} {keyword}[{event.position}], {one(event.array)} that has no memory.",
             advice="Leave placeholders out of the declaration, or give the array its memory first.",
             count=1,
             bytes=0,

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from diag.analysis.findings import Finding, FindingSite
 from diag.analysis.order.accesses import Access, Actor, History
 from diag.analysis.run import Buffer, Run
+from diag.analysis.units import one, shaped
 
 DATA_RACE, MISSING_SYNC, SLOT_REFILLED = "data-race", "missing-sync", "slot-refilled"
 
@@ -97,8 +98,7 @@ def _array(run: Run, buffer: Buffer, access: Access) -> str:
     regions = (*access.op.writes, *access.op.reads)
     used = next(run.layouts[each.layout] for each in regions if each.buffer == buffer.alloc.buffer)
     made = run.layouts.get(buffer.alloc.layout)
-    layout = made if made is not None and made.dtype == used.dtype else used
-    return f"{'an' if layout.dtype[:1] in 'aeio' else 'a'} {layout.dtype}{list(layout.shape)}"
+    return one(shaped(made if made is not None and made.dtype == used.dtype else used))
 
 
 def _is_refill(write: Access, read: Access, history: History, buffer: Buffer) -> bool:
@@ -133,7 +133,7 @@ def _device_advice(run: Run, race: Race) -> str:
     advice = _DEVICE_ADVICE[phrase]
     for library in (race.buffer.alloc.library, later.queue.library, earlier.queue.library):
         advice = run.wording(library, phrase, advice)
-    return advice.replace("{earlier}", earlier.queue.name).replace("{later}", later.queue.name)
+    return advice.replace("{earlier}", _name(earlier)).replace("{later}", _name(later))
 
 
 def _sites(run: Run, race: Race, first: Access, second: Access, written: str) -> tuple[FindingSite, ...]:

@@ -92,7 +92,7 @@ class Races(Rule):
     def findings(self) -> Iterable[Finding]:
         """A doubt is left out where the same cause was also proved."""
         settled = {(cause, False) for cause in self._causes.values() if (cause, True) in self._reported}
-        return [finding for key, finding in zip(self._reported, super().findings(), strict=True) if key not in settled]
+        return [finding for key, finding in self.by_cause().items() if key not in settled]
 
     def _begin_histories(self) -> None:
         for key, buffer in self.run.buffers.items():

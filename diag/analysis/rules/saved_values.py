@@ -6,6 +6,7 @@ from diag.analysis.findings import Finding
 from diag.analysis.order.regions import Footprint, contains, footprint, overlaps
 from diag.analysis.rules.base import Rule
 from diag.analysis.run import Run, distinct_lines
+from diag.analysis.units import one
 from diag.trace import events
 from diag.trace.reuse_events import SavedValueChanged
 
@@ -64,8 +65,8 @@ class SavedValueOverwritten(Rule):
             rule="saved-value-overwritten",
             severity="warning" if event.compared else "note",
             message=(
-                f"{event.node} uses a {run.describe(buffer)} array that the forward pass saved, and that was since "
-                f"overwritten {writer}. {effect}, and autograd's version counter cannot tell."
+                f"{event.node} uses {one(run.describe(buffer))} array that the forward pass saved, and that was "
+                f"since overwritten {writer}. {effect}, and autograd's version counter cannot tell."
             ),
             advice=advice,
             count=1,

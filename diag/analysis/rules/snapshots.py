@@ -14,6 +14,7 @@ from diag.analysis.findings import Finding, Severity
 from diag.analysis.order.racy_reads import RacyReads
 from diag.analysis.rules.base import Rule
 from diag.analysis.run import Run, Scope, distinct_lines
+from diag.analysis.units import shaped
 from diag.trace import events
 from diag.trace.annotation_events import Part
 from diag.trace.events import Op, Region
@@ -269,7 +270,7 @@ class StaleSnapshot(Rule):
             rule="snapshot-alias",
             severity=severity,
             message=(
-                f"A kept {layout.dtype}{list(layout.shape)} array is an alias, not a copy, "
+                f"A kept {shaped(layout)} array is an alias, not a copy, "
                 f"and its memory was overwritten before it was read back. {effect}"
             ),
             advice=f"{'If it is meant as a snapshot, keep' if severity == 'note' else 'Keep'} a copy: {copy}.",

@@ -12,7 +12,7 @@ from diag.analysis.order.racy_reads import RacyReads
 from diag.analysis.order.regions import span
 from diag.analysis.rules.base import Rule
 from diag.analysis.run import Run, distinct_lines
-from diag.analysis.units import size
+from diag.analysis.units import one, shaped, size
 from diag.trace import events
 from diag.trace.annotation_events import Part
 from diag.trace.reuse_events import Garbage, GarbageReached, GarbageShared, HiddenFill, SkipsSome
@@ -104,7 +104,7 @@ class UnwrittenRead(Rule):
 
     def findings(self) -> Iterable[Finding]:
         outdone = {(site, False) for site, proven in self._counted if proven}
-        found = zip(self._reported, super().findings(), strict=True)
+        found = self.by_cause().items()
         return [each for cause, each in found if cause not in outdone and not self._racy.explains(each)]
 
     def _computes(self, name: str, op: events.Op) -> bool:
@@ -134,12 +134,12 @@ class UnwrittenRead(Rule):
 
     def _describe(self, garbage: Garbage, op: str, site: int, proven: bool) -> Finding:
         run, layout = self.run, self.run.layouts.get(garbage.layout)
-        array = f"{layout.dtype}{list(layout.shape)}" if layout else size(garbage.nbytes)
+        array = shaped(layout) if layout else size(garbage.nbytes)
         use = operations.plain(garbage.used_by or op)
         message = f"{use} reads elements of an empty {array} array that were never written"
         advice = run.wording(garbage.library, "initialize", _INITIALIZE) + " Or read only the part that is filled."
         if garbage.site in self._masked_at:
-            message = f"{use} reads elements of a {array} result that {garbage.op} skipped and left unwritten"
+            message = f"{use} reads elements of {one(array)} result that {garbage.op} skipped and left unwritten"
             advice = f"Give {garbage.op} an out= array that is already filled, such as one of zeros."
         if proven:
             message += ", and the garbage reaches a result."
