@@ -197,6 +197,29 @@ def test_more_live_buffers_than_the_cap_has_room_for(record):
     assert any("sizes are too low" in gap for gap in recording._results.summary().gaps)
 
 
+@pytest.mark.alone
+def test_a_large_data_set_neither_crowds_a_leak_out_nor_is_taken_for_one(record):
+    recording = record(
+        """
+        data = {}
+        for row in range(2500):
+            data[os.urandom(12).hex()] = torch.ones(4096)
+        kept = []
+        for step in range(40):
+            kept.append(torch.ones(2000))
+            flushed()
+        torch.stack(list(data.values())[100:500:100])  # not among those that the trace still has
+        for step in range(30):
+            train(rows=8 + step)
+            flushed()
+            flushed()
+        """,
+        max_trace_bytes=CAP,
+    )
+    assert any("sizes are too low" in gap for gap in recording._results.summary().gaps)
+    assert [("kept[" in leak.holder, leak.count) for leak in serious(recording)] == [(True, 40)]
+
+
 def parsed(*words):
     parser = Parser("diag run")
     add_recording_options(parser)

@@ -73,6 +73,8 @@ class Sampling(Observer):
                 buffer.written_in, buffer.written_at = self.run.scope(event.scope), event.site
             else:
                 buffer.last_read = self.run.now
+        elif not event.is_write:
+            self.run.unknown_reads.add(event.buffer)
 
     def on_never_read(self, event: NeverRead) -> None:
         self._never_read = event.names
@@ -85,6 +87,10 @@ class Sampling(Observer):
                 return False
         if self.is_watch and _is_held_by_many_threads(holding, kept):
             return False  # threads that pile up are a leak, whatever they read
+        if self._thinned and self.run.unknown_reads:  # the cap may have dropped just those of the pile that are read
+            ids = [buffer.alloc.buffer for buffer in kept]
+            among = range(min(ids, default=0), max(ids, default=0))
+            otherwise |= any(read in among for read in self.run.unknown_reads)
         watched = [buffer for buffer in kept if not self._lived_through_pause(buffer)]
         return otherwise or (len(watched) < len(kept) and window.spread(watched) < LEAST_RISES)
 

@@ -18,7 +18,7 @@ NEWEST_SHARE = 0.25  # of the cap, kept whole
 FULLEST_SHARE = 0.75  # after a rewrite, so that the next is not at once
 LEAST_BUFFERS_KEPT = 1000
 FOR_SIZE, FOR_RANGE = "size", "steps"
-TOO_MANY = "Too many buffers were alive for the trace's cap: small and old ones were dropped, so sizes are too low."
+TOO_MANY = "Too many buffers were alive for the trace's cap: the busiest lines keep a sample, so sizes are too low."
 TOO_SMALL = "The trace went over its cap, since the holders of what is alive need more room."
 
 
@@ -96,7 +96,7 @@ def _older_events(file: BinaryIO, name: str, until: int) -> Iterator[Event]:
 def _fitted(
     thinning: Thinning, write: Callable[[Iterable[Event]], TraceWriter], draft: Path, room: float
 ) -> TraceWriter:
-    """The fullest choice that fits; or the least, which still has a census and the largest buffers."""
+    """The fullest choice that fits; or the least, which still has a census and a sample of the buffers."""
     censuses, buffers = MOST_CENSUSES, thinning.alive
     while True:
         warning = [Gap(TOO_MANY)] if buffers < thinning.alive and TOO_MANY not in thinning.gaps else []

@@ -20,6 +20,7 @@ from diag.trace.silencing_events import Silence
 MOST_CENSUSES = 3  # it takes two to show that a graph grows
 MOST_PAUSES = 64
 MOST_FAILURE_EVENTS = 8  # of allocations that failed
+NEIGHBOURS = 64  # of dropped buffers with so many consecutive ids, one read is enough to keep
 USUAL_STEPS = 3  # a variable's value is gone within so many
 
 # These tell of the whole run, and are few. Any kind that is not named in this module goes with its step.
@@ -70,6 +71,7 @@ class Thinning:
         self._lasting: list[_Placed] = []
         self._open: dict[int, _Scope] = {}
         self._lives: dict[int, _Life] = {}
+        self._dropped_reads: dict[int, _Placed] = {}
         self._queues: dict[int, list[_Placed]] = {}
         self._ended: set[int] = set()
         self._steps: dict[_Loop, int] = {}
@@ -109,12 +111,13 @@ class Thinning:
         return Thinned(self._time, reason, stores)
 
     def kept(self, censuses: int, buffers: int) -> Iterator[Event]:
-        """With at most so many of the last censuses, and of the largest and newest buffers."""
+        """With at most so many of the last censuses, and of the buffers."""
         kept: list[_Placed] = [*self._lasting, *self.gaps.values(), *self._pauses]
         needed: list[_Scope | None] = [*self._open.values()]
-        lives = sorted(self._lives.values(), key=lambda life: (-life.alloc.nbytes, -life.place))[:buffers]
+        lives = _sample(self._lives.values(), buffers)
         for life in lives:
             kept += self._story(life, needed)
+        kept += self._reads_without(lives)
         for placed, around in (*list(self._censuses)[-censuses:], *self._failures):
             kept.append(placed)
             needed += around
@@ -145,11 +148,21 @@ class Thinning:
                 needed.append(scope)
                 yield place, LastUse(alloc.buffer, is_write, scope.entered[1].scope if scope else 0, site)
 
+    def _reads_without(self, lives: list[_Life]) -> Iterable[_Placed]:
+        """Some reads of the other buffers, so that a data set of which only unread items are left is not a leak."""
+        reads, ids = dict(self._dropped_reads), {life.alloc.buffer for life in lives}
+        for buffer, life in self._lives.items():
+            if life.read is not None and buffer not in ids and _step_of(life.read[2]) != _step_of(life.scope):
+                reads[buffer // NEIGHBOURS] = life.read[0], LastUse(buffer, False, 0, life.read[1])
+        return reads.values()
+
     def _op(self, place: int, event: Op) -> None:
         use, lives = (place, event.site, self._open.get(event.scope)), self._lives
         for region in event.reads:
             if life := lives.get(region.buffer):
                 life.read = use
+            else:
+                self._dropped_reads[region.buffer // NEIGHBOURS] = place, LastUse(region.buffer, False, 0, event.site)
         for region in event.writes:
             if life := lives.get(region.buffer):
                 life.written = use
@@ -157,6 +170,8 @@ class Thinning:
     def _last_use(self, place: int, event: LastUse) -> None:
         if life := self._lives.get(event.buffer):
             setattr(life, "written" if event.is_write else "read", (place, event.site, self._open.get(event.scope)))
+        else:
+            self._dropped_reads[event.buffer // NEIGHBOURS] = place, event
 
     def _alloc(self, place: int, event: Alloc) -> None:
         self._lives[event.buffer] = _Life(place, event, self._open.get(event.scope))
@@ -166,7 +181,7 @@ class Thinning:
 
     def _free(self, place: int, event: events.Free) -> None:
         if life := self._lives.pop(event.buffer, None):
-            cohort, step = self._cohorts[life.alloc.site, life.alloc.op], life.scope.step if life.scope else None
+            cohort, step = self._cohorts[life.alloc.site, life.alloc.op], _step_of(life.scope)
             cohort.alive -= 1
             cohort.let_go += step is not None and self._steps[step[0]] > step[1] + USUAL_STEPS
 
@@ -182,7 +197,7 @@ class Thinning:
     def _enter(self, place: int, event: Enter) -> None:
         self._time = event.time
         parent = self._open.get(event.parent)
-        step = parent.step if parent else None
+        step = _step_of(parent)
         if event.kind == "step":
             loop = event.name, event.site
             step = loop, self._steps.get(loop, 0)
@@ -217,6 +232,23 @@ class Thinning:
         self._queues.setdefault(queue, []).append((place, event))
         if isinstance(event, events.QueueEnd):
             self._ended.add(queue)
+
+
+def _sample(lives: Iterable[_Life], most: int) -> list[_Life]:
+    """Each line and size gets an equal share, spread over its steps, so that a data set cannot crowd out a leak."""
+    alike: dict[tuple[int, str, int], list[_Life]] = defaultdict(list)
+    for life in lives:
+        alike[life.alloc.site, life.alloc.op, life.alloc.nbytes.bit_length()].append(life)
+    turns: list[tuple[int, _Life]] = []
+    for group in alike.values():
+        # By age: the newest, then every 2**k-th for falling k.
+        ages = [0, *sorted(range(1, len(group)), key=lambda age: -(age & -age))]
+        turns += enumerate(group[-1 - age] for age in ages)
+    return [life for _, life in sorted(turns, key=lambda turn: (turn[0], -turn[1].alloc.nbytes))[:most]]
+
+
+def _step_of(scope: _Scope | None) -> tuple[_Loop, int] | None:
+    return scope.step if scope else None
 
 
 def _with_parents(scopes: Iterable[_Scope | None]) -> dict[int, _Scope]:
