@@ -8,7 +8,7 @@ from msgspec import inspect
 from diag.trace.vocabulary import EVENT_KINDS
 
 
-class Layout(NamedTuple):
+class Row(NamedTuple):
     tag: int | None  # a record inside events has none
     name: str
     fields: str
@@ -19,7 +19,7 @@ def layouts():
     found = {}
 
     def record(shape):
-        found[shape.cls] = Layout(shape.tag, shape.cls.__name__, ", ".join(map(field, shape.fields)))
+        found[shape.cls] = Row(shape.tag, shape.cls.__name__, ", ".join(map(field, shape.fields)))
         return shape.cls.__name__
 
     def field(each):

@@ -14,7 +14,7 @@ LEAST_RISES = 5  # fewer could be warm-up
 LEAST_SUSPICIOUS_RISES = 3
 LEAST_LATE_RATE = 0.3  # as a share of the whole rate; less is a cache that is filling up
 MOST_PASSES_TRIED = 6
-_COMPREHENSION = re.compile(r"(?!(async |for |while )).*[\[{].* for .* in ")
+_COMPREHENSION = re.compile(r"(?!(async |for |while )).*([\[{].* for .* in |(?<![\w.])map\()")
 
 Shape = Literal["growing", "too short", "level"]
 
@@ -89,7 +89,7 @@ def _levels_off(high: list[int], rises: list[int]) -> bool:
 
 
 def is_comprehension(run: Run, loop: Loop) -> bool:
-    """Since Python 3.12 one has no function of its own, and only its line shows it."""
+    """Since Python 3.12 one has no function of its own, and only its line shows it. A `map` counts as one."""
     site = run.sites.get(loop.site)
     if site is None or not loop.name.endswith(f":{site.line}"):  # a library's loop has its caller's site
         return False

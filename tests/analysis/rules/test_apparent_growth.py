@@ -35,6 +35,10 @@ def test_a_comprehension_is_no_growth(run, use):
     assert not leaks(run("best = {k: v.clone() for k, v in model.state_dict().items()}\n" + use))
 
 
+def test_nor_is_a_map(run):
+    assert not leaks(run("shards = list(map(lambda n: torch.ones(1 << 15) * n, range(20)))"))
+
+
 def test_a_loop_that_keeps_a_comprehensions_results_is_growth(run):
     (finding,) = serious(run("kept = []\nfor _ in range(8): kept.append([p.detach() + 1 for p in model.parameters()])"))
     assert "kept[" in finding.holder
