@@ -92,7 +92,8 @@ class Recorder:
         self.writer = writer
         self._began = time.perf_counter_ns()
         self._local = _Local()
-        self._shared = Shared(self._emit, self.now, itertools.count(1), self._between_steps, set())
+        self.marked_loops: set[Loop] = set()  # those whose steps the user marks with diag.step()
+        self._shared = Shared(self._emit, self.now, itertools.count(1), self._between_steps, self.marked_loops)
         self.schedule = SearchSchedule()
         self._layouts: dict[LayoutKey, int] = {}
         self._layout_ids = itertools.count(1)

@@ -28,7 +28,7 @@ class Shared:
     now: Callable[[], int]
     ids: Iterator[int]
     between_steps: Callable[[Loop], None]
-    marked: set[Loop]  # loops whose steps the user marks with diag.step()
+    marked: set[Loop]
 
 
 class ThreadScopes:

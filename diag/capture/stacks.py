@@ -103,9 +103,7 @@ class Stacks:
         if (site := self._sites.get(key)) is None:
             site = next(self._site_ids)
             file, line, written = self._user_code.place(frame, line)
-            text, mark, comment = written.strip().partition("# diag:")
-            source = text[:MOST_SOURCE_CHARACTERS] + (mark + comment)[:MOST_SOURCE_CHARACTERS]
-            self._emit(Site(site, storable(file), line, code.co_qualname, storable(source), caller))
+            self._emit(Site(site, storable(file), line, code.co_qualname, cited_source(written), caller))
             self._sites[key] = site  # only now, so that no thread cites it before its event
         return site
 
@@ -165,6 +163,12 @@ class Stacks:
 
     def _is_user(self, frame: FrameType) -> bool:
         return self._user_code.owns(frame.f_code.co_filename, frame.f_globals)
+
+
+def cited_source(line: str) -> str:
+    """A line as the trace holds it. A long one keeps the comment that silences a finding."""
+    text, mark, comment = line.strip().partition("# diag:")
+    return storable(text[:MOST_SOURCE_CHARACTERS] + (mark + comment)[:MOST_SOURCE_CHARACTERS])
 
 
 def key_of(innermost: FrameType) -> Hashable:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from itertools import takewhile
 
 from diag.capture.host.native_tallies import Tally
-from diag.capture.stacks import MOST_SOURCE_CHARACTERS
+from diag.capture.stacks import MOST_SOURCE_CHARACTERS, cited_source
 from diag.capture.user_code import UserCode, is_own, module_namespace
 from diag.trace.host_events import Call, NativeSite
 from diag.trace.writer import storable
@@ -80,9 +80,7 @@ class NativeStacks:
 
     def _call(self, frame: Frame) -> Call:
         function, file, line = frame
-        text, mark, comment = linecache.getline(file, line).strip().partition("# diag:")
-        source = text[:MOST_SOURCE_CHARACTERS] + (mark + comment)[:MOST_SOURCE_CHARACTERS]
-        return Call(storable(self._user_code.shown(file)), line, function, storable(source))
+        return Call(storable(self._user_code.shown(file)), line, function, cited_source(linecache.getline(file, line)))
 
     def _library_call(self, frame: Frame) -> Call:
         function, file, line = frame

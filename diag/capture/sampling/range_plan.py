@@ -54,4 +54,4 @@ class RangePlan(Plan):
 
     @property
     def _marked(self) -> set[Loop]:
-        return self._recorder._shared.marked
+        return self._recorder.marked_loops
