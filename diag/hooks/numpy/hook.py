@@ -11,6 +11,7 @@ from diag.hooks.base import Hook
 from diag.hooks.native import native
 from diag.hooks.numpy.arrays import Arrays
 from diag.hooks.numpy.blocks import Blocks
+from diag.hooks.numpy.flights import Flights
 from diag.hooks.numpy.holders import ArrayInspector
 from diag.hooks.numpy.listener import TapListener
 from diag.hooks.rewriting import taps
@@ -32,7 +33,8 @@ class NumpyHook(Hook):
         self.blocks = blocks = Blocks(recorder)
         arrays = Arrays(recorder, blocks)
         inspector = ArrayInspector(recorder, arrays)
-        self.listener = TapListener(recorder, blocks, arrays)
+        self.flights = Flights(recorder, blocks, arrays)
+        self._listener = TapListener(recorder, blocks, arrays, self.flights)
         recorder.emit(Library("numpy", np.__version__, WORDING, sees_reads=blocks.sees_reads))
         if native:
             blocks.watch()
@@ -51,7 +53,7 @@ class NumpyHook(Hook):
             keeping.watch(recorder, np.ndarray, lambda thread, array: inspector.region(thread, array, ""))
         )
         recorder.inspectors.append(inspector)
-        recorder.call_watchers.append(self.listener.hear_call)
+        recorder.call_watchers.append(self._listener.hear_call)
         self.imports.when_imported(_TORCH_DISPATCH, _hide_from_compiler)
 
     def _watch_addresses(self, arrays: Arrays) -> None:
@@ -71,13 +73,13 @@ class NumpyHook(Hook):
         self.patch(exposed, "data", property(data, doc=original.__doc__))
 
     def _switch(self, is_on: bool) -> None:
-        taps.listen(self.listener if is_on and self.blocks.sees_reads else None, np.ndarray)
+        taps.listen(self._listener if is_on and self.blocks.sees_reads else None, np.ndarray)
         if native and not self.blocks.sees_reads:
             native.unwatch_allocator()
             self.blocks.watch(is_paused=not is_on)
 
     def leave_thread(self) -> None:
-        self.recorder.observe(self.listener.abandon_flight)
+        self.recorder.observe(self.flights.abandon)
 
 
 def _hide_from_compiler() -> None:

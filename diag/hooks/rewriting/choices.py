@@ -3,6 +3,8 @@
 import ast
 from collections.abc import Iterator
 
+from diag.hooks.rewriting.trees import last_name, paired
+
 _RANKINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
@@ -17,7 +19,7 @@ def choosing_assignments(nodes: list[ast.AST]) -> set[ast.Assign]:
                     found.update(
                         each
                         for each in assignments
-                        if _name(each.targets[0]) not in used and _name(each.value) not in undone
+                        if last_name(each.targets[0]) not in used and last_name(each.value) not in undone
                     )
     return found
 
@@ -25,7 +27,9 @@ def choosing_assignments(nodes: list[ast.AST]) -> set[ast.Assign]:
 def _loaded(branch: list[ast.stmt]) -> set[str]:
     """What the branch uses at once need not last."""
     nodes = (node for statement in branch for node in ast.walk(statement))
-    return {_name(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute) and type(node.ctx) is ast.Load}
+    return {
+        last_name(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute) and type(node.ctx) is ast.Load
+    }
 
 
 def _changed(branch: list[ast.stmt]) -> set[str]:
@@ -33,26 +37,21 @@ def _changed(branch: list[ast.stmt]) -> set[str]:
     names = set()
     for node in (node for statement in branch for node in ast.walk(statement)):
         if isinstance(node, ast.AugAssign):
-            names.add(_name(node.target))
+            names.add(last_name(node.target))
         elif isinstance(node, ast.Subscript) and type(node.ctx) is ast.Store:
-            names.add(_name(node.value))
+            names.add(last_name(node.value))
     return names - {""}
 
 
 def _ranked(test: ast.expr) -> Iterator[str]:
     for node in ast.walk(test):
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], _RANKINGS):
-            yield from filter(None, map(_name, ast.walk(node)))
+            yield from filter(None, map(last_name, ast.walk(node)))
 
 
 def _sets_record(assignment: ast.Assign, ranked: set[str]) -> bool:
     """Whether one thing that was compared takes the value of another."""
-    target, value = assignment.targets[0], assignment.value
-    pairs = [(target, value)]
-    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-        pairs = list(zip(target.elts, value.elts, strict=False))
-    return any(_name(old) in ranked and any(_name(each) in ranked for each in ast.walk(new)) for old, new in pairs)
-
-
-def _name(node: ast.AST) -> str:
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+    pairs = paired(assignment.targets[0], assignment.value)
+    return any(
+        last_name(old) in ranked and any(last_name(each) in ranked for each in ast.walk(new)) for old, new in pairs
+    )

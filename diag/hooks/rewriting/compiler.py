@@ -11,8 +11,10 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from diag.capture.holders.tracked import instances_of
-from diag.hooks.rewriting.taps import TYPES, Tap
-from diag.hooks.rewriting.transformer import PLACEHOLDER, Transformer, copied
+from diag.hooks.rewriting.placeholders import filled
+from diag.hooks.rewriting.taps import Tap
+from diag.hooks.rewriting.transformer import Transformer
+from diag.hooks.rewriting.trees import copied
 
 _FUTURE_FLAGS = 0x1FE0000
 _COROUTINE_FLAG = 0x80
@@ -68,17 +70,14 @@ def _with_taps(code: CodeType, plain: CodeType, taps: list[Tap]) -> CodeType:
         if type(constant) is CodeType:
             twins[_signature(constant)].append(constant)
 
-    def filled(constant: Any) -> object:
-        if type(constant) is str and constant.startswith(PLACEHOLDER):
-            name = constant.removeprefix(PLACEHOLDER)
-            return TYPES.get(name) or taps[int(name)].see
+    def with_taps(constant: object) -> object:
         if type(constant) is not CodeType:
-            return constant
+            return filled(constant, taps)
         # Python merges equal code objects, as of a `finally` that it compiles twice; so the last twin stays.
         alike = twins[_signature(constant)]
         return _with_taps(constant, alike.popleft() if len(alike) > 1 else alike[0], taps)
 
-    code = code.replace(co_consts=tuple(map(filled, code.co_consts)))
+    code = code.replace(co_consts=tuple(map(with_taps, code.co_consts)))
     _plain[id(code)] = weakref.ref(code, _stale.append), plain
     return code
 

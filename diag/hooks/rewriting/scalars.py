@@ -2,7 +2,9 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
+
+from diag.hooks.rewriting.trees import bound_names, paired
 
 SHAPE_ONLY = frozenset({"len", "range", "isinstance", "issubclass", "id", "hasattr", "callable", "ord", "chr"})
 _CONVERSIONS = frozenset({"int", "float", "bool", "str", "repr", "complex", "hash"})
@@ -76,28 +78,11 @@ class Scalars:
         return Scalars(self._shadowed)
 
 
-def bound_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    for node in nodes:
-        if isinstance(node, ast.Name):
-            if not isinstance(node.ctx, ast.Load):
-                yield node.id
-        elif isinstance(node, ast.Global | ast.Nonlocal):
-            yield from node.names
-        elif isinstance(node, ast.alias):
-            yield node.asname or node.name.partition(".")[0]
-        elif isinstance(node, ast.arg):
-            yield node.arg
-        elif name := getattr(node, "name", None) or getattr(node, "rest", None):  # definitions, handlers, patterns
-            yield name
-
-
 def _assignments(node: ast.AST) -> list[tuple[ast.expr, ast.expr]]:
     """The items of a scalar, such as a range, are scalars too."""
     match node:
-        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)) if len(targets) == len(values):
-            return list(zip(targets, values, strict=True))
         case ast.Assign():
-            return [(target, node.value) for target in node.targets]
+            return [pair for target in node.targets for pair in paired(target, node.value)]
         case ast.AugAssign() | ast.AnnAssign() if node.value:
             return [(node.target, node.value)]
         case ast.For(iter=ast.Call(func=ast.Attribute(value=text, attr="split" | "splitlines"))):

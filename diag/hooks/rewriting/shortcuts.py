@@ -3,7 +3,8 @@
 import ast
 from collections import Counter
 
-from diag.hooks.rewriting.scalars import Scalars, bound_names
+from diag.hooks.rewriting.scalars import Scalars
+from diag.hooks.rewriting.trees import bound_names, paired
 
 MOST_NODES = 400  # a longer body is not compiled twice
 # A second copy of these would be another code object, or an error.
@@ -46,10 +47,7 @@ def own_containers(function: ast.AST, scalars: Scalars) -> frozenset[str]:
     nodes = list(ast.walk(function))
     given: Counter[str] = Counter()
     for node in (node for node in getattr(function, "body", ()) if isinstance(node, ast.Assign)):
-        target, value = node.targets[0], node.value
-        pairs = [(target, value)]
-        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
-            pairs = list(zip(target.elts, value.elts, strict=True))
+        pairs = paired(node.targets[0], node.value)
         given.update(name.id for name, new in pairs if isinstance(name, ast.Name) and _is_container(new, scalars))
     bindings = Counter(bound_names(nodes))
     return frozenset(name for name, count in given.items() if bindings[name] == count)

@@ -4,16 +4,16 @@ Nothing is moved, stored or evaluated twice, except that plain names are read ag
 """
 
 import ast
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from diag.hooks.rewriting.choices import choosing_assignments
-from diag.hooks.rewriting.scalars import SHAPE_ONLY, Scalars, bound_names
+from diag.hooks.rewriting.placeholders import are_numbers, tap_call
+from diag.hooks.rewriting.scalars import SHAPE_ONLY, Scalars
 from diag.hooks.rewriting.shortcuts import likely_numbers, own_containers, own_functions
 from diag.hooks.rewriting.taps import Form, Operation, Tap
-
-PLACEHOLDER = "\0diag tap "
+from diag.hooks.rewriting.trees import bound_names, copied
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -41,9 +41,7 @@ _OPERATORS: dict[type, str] = {
 }
 _MOVES_ITEMS = frozenset({"append", "get", "pop", "insert", "setdefault"})  # of a list or a dict
 _VIEWS = frozenset({"T", "mT", "real", "imag"})
-_EXPOSING = frozenset(
-    {"flat", "ctypes", "data", "__array_interface__", "fill", "put"}
-)  # the last two if not called here
+_EXPOSING = frozenset({"flat", "ctypes", "data", "__array_interface__", "fill", "put"})  # methods, if not called here
 # The compiler warns of some mistakes with these, and must still find them as they were written.
 _LITERALS = (ast.Constant, ast.JoinedStr, ast.Set, ast.Dict, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _UNTOUCHED = frozenset({"annotation", "returns", "type_params", "pattern"})
@@ -96,7 +94,7 @@ class Transformer(ast.NodeTransformer):
         with self._scope(special, self._class):
             self.generic_visit(copy)
         self._definition(node, general, self._class)
-        choice = ast.If(_are_numbers(sorted(numbers)), copy.body, node.body[first:])
+        choice = ast.If(are_numbers(sorted(numbers)), copy.body, node.body[first:])
         start = node.body[first]
         for each in (choice, *ast.walk(choice.test)):
             each.lineno = each.end_lineno = start.lineno  # type: ignore[attr-defined]
@@ -348,34 +346,7 @@ class Transformer(ast.NodeTransformer):
         if isinstance(value, ast.Call) and value in self._results:
             return value, self._results.pop(value)
         self.taps.append(tap := Tap())
-        # The compiler warns of a call to a string, and removes this `if`.
-        true = ast.copy_location(ast.Constant(True), at)
-        placeholder = ast.copy_location(ast.Constant(f"{PLACEHOLDER}{len(self.taps) - 1}"), at)
-        function = ast.copy_location(ast.IfExp(true, placeholder, true), at)
-        return ast.copy_location(ast.Call(function, [value], []), at), tap
-
-
-def copied(node: Any) -> Any:
-    """Not `deepcopy`, which would follow whatever a tool has hung on the nodes."""
-    if type(node) is list:
-        return [copied(each) for each in node]
-    if not isinstance(node, ast.AST):
-        return node
-    make: Callable[..., ast.AST] = type(node)
-    return ast.copy_location(make(**{name: copied(value) for name, value in ast.iter_fields(node)}), node)
-
-
-def _are_numbers(names: list[str]) -> ast.expr:
-    """The types are constants, since the program may use their names for something else."""
-
-    def constant(name: str) -> ast.expr:  # see `_tap` for the `if`
-        return ast.IfExp(ast.Constant(True), ast.Constant(f"{PLACEHOLDER}{name}"), ast.Constant(True))
-
-    def has_type(name: str, kind: str) -> ast.expr:
-        return ast.Compare(ast.Call(constant("type"), [ast.Name(name, ast.Load())], []), [ast.Is()], [constant(kind)])
-
-    tests: list[ast.expr] = [ast.BoolOp(ast.Or(), [has_type(name, "int"), has_type(name, "float")]) for name in names]
-    return ast.BoolOp(ast.And(), tests) if len(tests) > 1 else tests[0]
+        return tap_call(len(self.taps) - 1, value, at), tap
 
 
 def _is_literal(node: ast.expr) -> bool:

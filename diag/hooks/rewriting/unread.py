@@ -2,6 +2,8 @@
 
 import ast
 
+from diag.hooks.rewriting.trees import last_name, paired
+
 _ADDING = frozenset({"append", "appendleft", "add", "extend", "insert", "clear"})
 _EMPTY = frozenset({"list", "dict", "set", "deque", "OrderedDict"})
 # With one of these, any field may be read; with the second kind any variable too.
@@ -45,9 +47,7 @@ def _uses(tree: ast.AST) -> tuple[set[str], set[str]]:
             case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[container]):
                 harmless.add(container)
             case ast.Assign(targets=[target], value=value) | ast.AnnAssign(target=target, value=value):
-                pairs = [(target, value)]
-                if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-                    pairs = list(zip(target.elts, value.elts, strict=False))
+                pairs = paired(target, value) if value else []
                 for name in (name for name, given in pairs if _is_empty(given)):  # so it has no other name
                     harmless.add(name)
                     fresh.add(_name(name))
@@ -60,7 +60,7 @@ def _name(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else f".{node.attr}" if isinstance(node, ast.Attribute) else ""
 
 
-def _is_empty(node: ast.AST | None) -> bool:
+def _is_empty(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
-        return not node.args and not node.keywords and _name(node.func).removeprefix(".") in _EMPTY
+        return not node.args and not node.keywords and last_name(node.func) in _EMPTY
     return (isinstance(node, ast.List) and not node.elts) or (isinstance(node, ast.Dict) and not node.keys)

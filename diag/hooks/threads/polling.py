@@ -4,6 +4,8 @@ import ast
 import linecache
 from typing import NamedTuple
 
+from diag.hooks.rewriting.trees import last_name
+
 _IDLE_CALLS = frozenset({"sleep", "sched_yield"})
 _BUILTIN_LOOKUPS = {"len", "all", "any", "sum", "values"}
 
@@ -27,7 +29,7 @@ def polls_in(filename: str) -> list[Poll]:
             # The other parts may be a deadline.
             parts = wait.test.values if isinstance(wait.test, ast.BoolOp) else [wait.test]
             if names := frozenset(name for part in parts if _is_plain(part, lookups) for name in _tested(part)):
-                counters = {_last_name(each.target) for each in ast.walk(loop) if isinstance(each, ast.AugAssign)}
+                counters = {last_name(each.target) for each in ast.walk(loop) if isinstance(each, ast.AugAssign)}
                 if names := names - (counters - {""}):
                     polls.append(Poll(wait.lineno, names if names <= flags else frozenset()))
     return polls
@@ -63,7 +65,7 @@ def _lookups(nodes: list[ast.AST]) -> set[str]:
 def _flags(nodes: list[ast.AST]) -> set[str]:
     """Variables that are given constants, and so change only by name. A list may be filled under any name."""
     assignments = (node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant))
-    names = {_last_name(target) for node in assignments for target in node.targets}
+    names = {last_name(target) for node in assignments for target in node.targets}
     return {name for name in names if name and not name.startswith("__")}  # code has those in mangled form
 
 
@@ -77,11 +79,7 @@ def _tested(test: ast.expr) -> list[str]:
             return [name for each in (test.left, *test.comparators) for name in _tested(each)]
         case ast.Constant():
             return []
-    return [_last_name(test)]
-
-
-def _last_name(node: ast.expr) -> str:
-    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+    return [last_name(test)]
 
 
 def _is_plain(test: ast.AST, lookups: set[str]) -> bool:
@@ -112,4 +110,4 @@ def _marks_time(statement: ast.stmt, flags: set[str]) -> bool:
 
 
 def _called(call: ast.expr) -> str:
-    return _last_name(call.func) if isinstance(call, ast.Call) else ""
+    return last_name(call.func) if isinstance(call, ast.Call) else ""

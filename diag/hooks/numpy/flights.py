@@ -1,0 +1,164 @@
+"""Follows an operation from its operands to its result, and then writes its events."""
+
+import threading
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from diag.capture.recorder import Recorder
+from diag.capture.scopes import ThreadScopes
+from diag.hooks.numpy.accesses import Access, inexact
+from diag.hooks.numpy.arrays import Arrays, Seen, address_of, is_array
+from diag.hooks.numpy.blocks import Blocks
+from diag.hooks.numpy.containers import MOST_ITEMS, SCALARS
+from diag.hooks.numpy.effects import NOTHING
+from diag.hooks.rewriting.taps import Operation
+from diag.trace.events import Contents, Op
+from diag.trace.reuse_events import SkipsSome
+
+MOST_SINGLES = 5000  # accesses to single elements or rows that are recorded for one place in the source
+MOST_SUMMED_UP = 1000  # buffers, for one such place
+_NEEDS_INIT = 8  # a dtype's flag: NumPy fills such an array with zeros
+
+
+@dataclass(slots=True)
+class Flight:
+    """An operation that is running."""
+
+    operation: Operation
+    access: Access
+    place: tuple[int, int, int]  # its scope, queue and site
+
+
+class _Local(threading.local):
+    flight: Flight | None = None
+
+
+class Flights:
+    def __init__(self, recorder: Recorder, blocks: Blocks, arrays: Arrays) -> None:
+        self.local = _Local()
+        self.summed_up: dict[Operation | None, set[int]] = {}  # the buffers whose further single accesses are left out
+        self._recorder = recorder
+        self._blocks = blocks
+        self._arrays = arrays
+        self._told: set[str] = set()
+
+    def running(self) -> Access | None:
+        """The operation that this thread is in."""
+        return self.local.flight.access if self.local.flight else None
+
+    def begin(self, thread: ThreadScopes, operation: Operation, access: Access) -> None:
+        if access.is_single:
+            operation.singles += 1
+            if operation.singles > MOST_SINGLES:
+                return self._sum_up(thread, operation, access)
+        flight = Flight(operation, access, (thread.scope, thread.queue, thread.site))
+        for buffer in access.buffers:  # a temporary operand is gone by the time that the result is seen
+            self._recorder.buffers.hold(buffer)
+        may_crash = not access.may_view and any(buffer.is_freed for buffer in access.buffers)
+        if may_crash or access.receiver or not (operation.has_result or access.may_view):
+            self._land(flight)
+            if may_crash:
+                self._recorder.flush()
+            flight.access = Access(access.name, sources=access.sources, makes=access.makes)
+        self._escape(thread, access.escapes, access.receiver or "other code")
+        if operation.has_result:
+            self.local.flight = flight
+        elif access.may_view:
+            access.reads.clear()
+            self._land(flight)
+
+    def finish(
+        self, thread: ThreadScopes, frame: FrameType, operation: Operation, result: Any, is_temporary: bool
+    ) -> None:
+        flight, self.local.flight = self.local.flight, None
+        results = _arrays_among(result) if operation.form != "load" or is_array(result) else []
+        access = flight.access if flight else _access_without_operands(operation)
+        # An array that others hold may have been there before.
+        is_made = access.makes or (is_temporary and operation.form == "call")
+        try:
+            if results:
+                operation.heat()
+                # The allocator has placed a block that it reported; arriving again would record it without its array.
+                block = self._blocks.of(results[0], address_of(results[0]))
+                if flight is None and (block is None or block.buffer is not None):
+                    self._recorder.arrive(thread, frame, operation)
+            made = [self._see_result(thread, array, access, is_made) for array in results]
+            operands = {region.buffer for region in access.sources}
+            if access.may_view and made and all(seen is None or seen.buffer.id in operands for seen in made):
+                access.reads.clear()
+            elif access.contents == "written" and (access.reads or operation.form == "operator"):
+                # NumPy computes into a large temporary operand, if it can.
+                is_computed = operation.form == "operator" or (operation.form == "update" and not access.writes)
+                access.writes += [seen.region for seen in made if seen and (is_computed or seen.is_new)]
+                access.new_results += [seen.region for seen in made if seen and seen.is_new]
+        finally:
+            if flight is not None:
+                self._land(flight)
+
+    def abandon(self, thread: ThreadScopes) -> None:
+        """The operation has failed, or has called back into the user's code. What it touches is then not sure."""
+        flight, self.local.flight = self.local.flight, None
+        if flight is not None:
+            access = flight.access
+            access.reads, access.writes = list(map(inexact, access.reads)), list(map(inexact, access.writes))
+            self._land(flight)
+
+    def _see_result(self, thread: ThreadScopes, array: Any, access: Access, is_made: bool) -> Seen | None:
+        contents: Contents = access.contents
+        if contents == "unwritten":
+            dtype = np.asarray(array).dtype
+            # The padding in a record is never written.
+            contents = "written" if dtype.flags & _NEEDS_INIT else "unknown" if dtype.names else contents
+        return self._arrays.see(thread, array, access.name or "call", contents if is_made else None, access.sources)
+
+    def _land(self, flight: Flight) -> None:
+        access, (scope, queue, site), recorder = flight.access, flight.place, self._recorder
+        for region in access.writes if access.skips_some else ():
+            recorder.emit(SkipsSome(region, region in access.new_results))
+        if access.reads or access.writes:
+            recorder.emit(Op(access.name, access.reads, access.writes, scope, queue, queue, site, recorder.now()))
+        for buffer in access.buffers:
+            recorder.buffers.release(buffer, "released")
+
+    def _escape(self, thread: ThreadScopes, escapes: list[Seen], receiver: str) -> None:
+        for seen in escapes:
+            self._recorder.escape(thread, seen.buffer.id, receiver)
+            if seen.block:
+                seen.block.is_unwritten = False
+        if escapes:
+            self._tell(f"NumPy arrays were handed to {receiver}, whose use of them is not seen.")
+
+    def _sum_up(self, thread: ThreadScopes, operation: Operation, access: Access) -> None:
+        self._tell(f"After {MOST_SINGLES:,} accesses to single elements or rows, a NumPy subscript is not followed.")
+        known = self.summed_up.setdefault(operation, set())
+        if len(known) > MOST_SUMMED_UP:
+            known.clear()
+        for buffer in {buffer for buffer in access.buffers if buffer.id not in known}:
+            known.add(buffer.id)
+            self._recorder.op(thread, "call", [inexact(each) for each in access.sources], [])
+            self._recorder.escape(thread, buffer.id, "a loop over single elements")
+
+    def _tell(self, gap: str) -> None:
+        if gap not in self._told:
+            self._told.add(gap)
+            self._recorder.gap(gap)
+
+
+def _access_without_operands(operation: Operation) -> Access:
+    effect = operation.effect or NOTHING
+    is_numpys = effect.kind in ("reads", "views", "empty")
+    return Access(effect.name if is_numpys else operation.name, makes=is_numpys or operation.form == "operator")
+
+
+def _arrays_among(result: Any) -> list[Any]:
+    kind: Any = type(result)
+    if kind in SCALARS:
+        return []
+    if kind is list:
+        return list(filter(is_array, result[:MOST_ITEMS]))
+    if issubclass(kind, tuple):
+        return list(filter(is_array, tuple.__getitem__(result, slice(MOST_ITEMS))))
+    return [result] if is_array(result) else []

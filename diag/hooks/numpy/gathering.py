@@ -1,0 +1,106 @@
+"""Gathers an operation's operands, which may reach several taps, one after another."""
+
+import sys
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from diag.capture import addresses
+from diag.capture.recorder import Recorder
+from diag.capture.scopes import ThreadScopes
+from diag.hooks.numpy.arrays import address_of, is_array
+from diag.hooks.numpy.blocks import Blocks
+from diag.hooks.numpy.containers import MOST_ITEMS
+from diag.hooks.numpy.effects import APPENDS, NOTHING, UNKNOWN, Effect
+from diag.hooks.numpy.operands import NO_OPERAND, Operand, Operands, stored_attribute, stored_item
+from diag.hooks.rewriting.taps import CALLEE, Operation
+
+_FOREIGN_CALLS = ("ctypes", "_ctypes", "cffi", "_cffi_backend")
+
+
+@dataclass(slots=True)
+class Gathered:
+    operands: dict[int, Operand] = field(default_factory=dict)
+    effect: Effect | None = None
+
+
+class Gatherer:
+    def __init__(self, recorder: Recorder, blocks: Blocks, operands: Operands) -> None:
+        self._recorder = recorder
+        self._blocks = blocks
+        self._operands = operands
+
+    def add(self, thread: ThreadScopes, operation: Operation, gathered: Gathered, given: dict[int, Any]) -> object:
+        """Take in the values that one tap has seen. Returns a value that the operation stores in a container."""
+        operands, name, reduce = gathered.operands, operation.name, self._operands
+        if operation.form == "call":
+            return self._add_arguments(thread, operation, gathered, given)
+        if operation.form == "target" and 0 in given and not is_array(given[0]):
+            inner = stored_attribute(given[0], name) if name else stored_item(given[0], given.get(1, UNKNOWN))
+            if name or is_array(inner):
+                operands[0] = reduce.plain(thread, inner, name)
+                return None
+        is_indexed = name in ("getitem", "setitem", "") and operation.form != "glance"
+        key_at = operation.arity - 1 if is_indexed else -1
+        for position, value in given.items():
+            if position == key_at:
+                of_array = operands.get(position - 1, NO_OPERAND).array is not None
+                operands[position] = reduce.key(thread, value, name, of_array=of_array)
+            elif name in ("repr", "return", "yield", "generate"):
+                operands[position] = reduce.sampled(thread, value, name)
+            elif type(value) in (list, tuple) and (position < key_at - 1 or operation.form in ("operator", "update")):
+                operands[position] = Operand(items=reduce.whole(thread, value[:MOST_ITEMS], name).items)
+            else:
+                operands[position] = reduce.plain(thread, value, name)
+        if operation.form == "update" and 0 in given:
+            operands[0] = operands[0]._replace(key=(), items=())
+        if operation.form in ("operator", "update") and not any(each.array for each in operands.values()):
+            for position in given:  # lists are joined, not added
+                operands[position] = operands[position]._replace(items=())
+        if key_at != 2:
+            return None
+        # The value comes before the container, so it is judged by what the container was last time.
+        if 1 in given:
+            operation.effect = APPENDS if issubclass(type(given[1]), list | dict | deque) else None
+        if operation.effect and 2 in given and not operands.get(1, NO_OPERAND).array:
+            operands.pop(0, None)
+        return given[0] if operation.effect and reduce.may_be_kept(given.get(0)) else None
+
+    def _add_arguments(
+        self, thread: ThreadScopes, operation: Operation, gathered: Gathered, given: dict[int, Any]
+    ) -> object:
+        reduce, operands = self._operands, gathered.operands
+        if CALLEE in given:
+            head = given[CALLEE]
+            effect = reduce.callees.of_method(head, operation.name) if operation.name else reduce.callees.of(head)
+            operation.effect = gathered.effect = effect
+            if effect.name == "resize" and is_array(head):
+                self._blocks.before_resize(thread, head, address_of(head))
+                return None
+        # A tap that is not hot may have let the callee pass.
+        effect = gathered.effect = gathered.effect or operation.effect or UNKNOWN
+        if effect.kind == "appends":
+            value = given.get(len(operation.keywords) - 1)
+            return value if reduce.may_be_kept(value) else None
+        if effect.kind == "unknown" and effect.name in _FOREIGN_CALLS:
+            addresses.handed_over(self._recorder, thread, sys._getframe(), given.values())
+        for position, value in given.items():
+            if position != CALLEE or effect.on_receiver:
+                if effect.kind == "keeps" and callable(value) and not self._is_followed(operation, value):
+                    effect = gathered.effect = operation.effect = UNKNOWN  # it may be called on what follows
+                keyword = operation.keywords[position]
+                if keyword == "where" and effect.masks_output:
+                    operands[position] = reduce.mask(thread, value, effect.name)
+                else:
+                    operands[position] = reduce.argument(thread, value, effect, is_unpacked=keyword == "*")
+        for position, value in operation.constants.items():
+            if type(value) is bool:
+                operands[position] = Operand(flag=value)
+        return None
+
+    def _is_followed(self, operation: Operation, function: Any) -> bool:
+        """A pool tells the listener of the NumPy function that it calls."""
+        effect = self._operands.callees.of(function)
+        return effect == NOTHING or (
+            effect.kind == "reads" and operation.name == "submit"
+        )
