@@ -8,12 +8,13 @@ from diag.hooks.numpy.arrays import Arrays, Seen
 from diag.hooks.numpy.effects import Effect
 from diag.hooks.numpy.indexing import select
 from diag.hooks.numpy.operands import NO_OPERAND, Operand
-from diag.hooks.rewriting.taps import CALLEE, Operation
+from diag.hooks.rewriting.taps import CALLEE, HANDING_BACK, Operation
 from diag.trace.events import Contents, Region
 
 MOST_PRINTED_ITEMS = 1000  # NumPy prints only the corners of a larger array
 _MAY_SKIP_ITEMS = ("copy", "min", "max")  # Python's own, when given a container
 _ABSORB_NAN = ("add", "subtract", "multiply", "divide")
+_IN_PLACE = ("inplace", "overwrite_input")
 _OVERWRITE = ("fill", "copyto", "put", "putmask", "place", "put_along_axis", "fill_diagonal")
 
 
@@ -74,7 +75,7 @@ class Accesses:
         access, form = Access(operation.name), operation.form
         first, second, third = (operands.get(position, NO_OPERAND) for position in range(3))
         if effect is not None:
-            self._call(access, effect, operation.keywords, operands)
+            self._call(access, effect, effect.roles(operation.keywords), operands)
         elif form == "operator":
             access.read_operand(first)
             access.read_operand(second)
@@ -85,7 +86,10 @@ class Accesses:
                 access.is_single = all(type(part) is int for part in second.key or [None])
         elif form == "store":
             value, target, key = (first, second, third) if operation.arity == 3 else (NO_OPERAND, first, second)
-            access.read_operand(value, exact=target.array is not None)
+            if target.array and target.array.dtype.kind == "O" and (value.arrays or value.inside):
+                access.escapes += (*value.arrays, *value.inside)  # it may hold them, and hand them to any op
+                access.receiver = "an array of objects"
+            access.read_operand(value, exact=target.array is not None and not access.receiver)
             self._subscript(access, access.writes, target, key)
             access.is_single = not access.reads and all(type(part) is int for part in key.key or [None])
         elif form == "update":
@@ -110,7 +114,7 @@ class Accesses:
                 access.read(seen, exact and math.prod(seen.shape) <= MOST_PRINTED_ITEMS)
             elif access.name != "iterate" or len(seen.shape) == 1:  # else the items are views
                 access.read(seen, exact)
-            if operand.is_partial or (access.name in ("return", "yield") and seen.block and seen.block.is_unwritten):
+            if operand.is_partial or (access.name in HANDING_BACK and seen.block and seen.block.is_unwritten):
                 access.escapes.append(seen)
         access.read_inside(operand)
 
@@ -157,11 +161,14 @@ class Accesses:
                 access.read_operand(operand._replace(array=None), exact=False)
         elif effect.kind == "views":
             access.may_view = True
-            for _, _, operand in given[:1]:
+            for _, _, operand in given:
                 access.read_operand(operand)
         else:
             access.contents = "unwritten" if effect.kind == "empty" else "written"
             access.sources += [operand.array.region for _, _, operand in given if operand.array]
+            for _, keyword, operand in given:
+                if keyword == "*" and operand.array and len(operand.array.shape) == 1:  # else the items are views
+                    access.read(operand.array, exact=False)
 
     def _compute(self, access: Access, effect: Effect, given: list[tuple[int, str, Operand]]) -> None:
         named = {keyword: operand for _, keyword, operand in given}
@@ -169,12 +176,15 @@ class Accesses:
         is_unpacked = "*" in named  # any of these may be `out`
         access.skips_some = is_masked and effect.masks_output and named["where"].flag is False
         exact = effect.exact and not is_masked and not is_unpacked
-        in_place = named.get("copy", NO_OPERAND).flag is False or named.get("overwrite_input", NO_OPERAND).flag
+        in_place = any(named[keyword].flag for keyword in _IN_PLACE if keyword in named) or (
+            effect.name == "nan_to_num" and named.get("copy", NO_OPERAND).flag is False
+        )
         for index, keyword, operand in given:
-            is_changed = (effect.changes and (keyword == "dst" or (index == 0 and not keyword))) or (
-                in_place and not index
-            )
-            if keyword == "out" or (not keyword and index in effect.outputs and not is_unpacked):
+            is_first = keyword in effect.parameters[:1] if keyword else index == 0
+            is_changed = is_first and (effect.changes or in_place)
+            if is_first and effect.name == "full_like":  # only its shape is used
+                continue
+            if keyword == "out":
                 for seen in operand.arrays:
                     access.write(seen, exact=not is_masked)
                 continue

@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 from collections import deque
+from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -32,9 +33,16 @@ class Effect(NamedTuple):
     name: str = ""  # of the op; for an unknown callee, of its package
     exact: bool = True
     on_receiver: bool = False  # the receiver is the first operand
-    outputs: range = range(0)  # the operands that it writes in place of a result, besides `out=`
+    parameters: tuple[str, ...] = ()  # the names of its positional ones, as far as they matter
     changes: bool = False  # it writes its first operand
     masks_output: bool = False  # its `where=` chooses the elements that it writes, not those that it reduces
+
+    def roles(self, keywords: tuple[str, ...]) -> tuple[str, ...]:
+        """A call's keywords, with the names of the parameters that it gives by position filled in."""
+        if not self.parameters or "*" in keywords:
+            return keywords
+        names = self.parameters if self.on_receiver else ("", *self.parameters)
+        return (*(keyword or name for keyword, name in zip(keywords, names, strict=False)), *keywords[len(names) :])
 
 
 def _words(text: str) -> frozenset[str]:
@@ -44,10 +52,12 @@ def _words(text: str) -> frozenset[str]:
 NOTHING = Effect("nothing")
 APPENDS = Effect("appends")
 UNKNOWN = Effect("unknown", "other code")
+RANKS = Effect("reads", "iterate", exact=False, on_receiver=True)  # it calls its `key=` on each item
+_SCANS = Effect("iterates", "iterate", exact=False)
 _WITHOUT_TAPS = Effect("unknown", UNSEEN_CODE, on_receiver=True)
 _EMPTY = _words("empty empty_like ndarray")
 _SHAPE_ONLY = _words(
-    "zeros_like ones_like full_like shape ndim size result_type can_cast min_scalar_type common_type may_share_memory "
+    "zeros_like ones_like shape ndim size result_type can_cast min_scalar_type common_type may_share_memory "
     "shares_memory iscomplexobj isrealobj isscalar isfortran iterable setflags flush tril_indices_from "
     "triu_indices_from diag_indices_from byte_bounds __len__"
 )
@@ -67,7 +77,7 @@ _READ_ALL = _words(
     "savetxt array2string reduce accumulate"
 )
 _CHANGE_ALL = _words("fill copyto")
-_CHANGE_SOME = _words("put putmask place put_along_axis fill_diagonal shuffle at setfield byteswap __setitem__")
+_CHANGE_SOME = _words("put putmask place put_along_axis fill_diagonal shuffle at setfield __setitem__")
 _CHANGE_AS_METHODS = _words("sort partition")
 _HAND_OUT_MEMORY = _words("nditer nested_iters as_ctypes __dlpack__ __buffer__ __setstate__")
 _BUILTINS = {
@@ -76,7 +86,7 @@ _BUILTINS = {
     **dict.fromkeys(_words("bytes bytearray"), Effect("reads", "tobytes")),
     **{name: Effect("reads", name) for name in ("sum", "min", "max", "pow", "divmod", "round")},
     **dict.fromkeys(_words("list tuple set frozenset sorted"), Effect("iterates", "iterate")),
-    **dict.fromkeys(_words("zip enumerate reversed iter any all"), Effect("iterates", "iterate", exact=False)),
+    **dict.fromkeys(_words("zip enumerate reversed iter any all"), _SCANS),
     **dict.fromkeys(_words("type getattr setattr next dict slice vars dir len isinstance id hasattr"), NOTHING),
     **dict.fromkeys(_words("map filter"), Effect("keeps")),
     "abs": Effect("reads", "absolute"),
@@ -97,8 +107,30 @@ _KEEPERS = _words(
     "builtins collections _collections queue _queue heapq _heapq bisect _bisect threading _thread concurrent asyncio "
     "_asyncio functools _functools weakref _weakref dataclasses contextlib random types typing gc diag"
 )
+# What goes through the items of an array, in those packages.
+_SCANNERS = _words("random bisect _bisect")
+_SCANNING = _words(
+    "nlargest nsmallest merge deque fromkeys extendleft subtract update union intersection difference issubset "
+    "issuperset isdisjoint"
+)
 _HOOKED = _words("dpctl dpnp")  # their hooks record what they do to host arrays
 _APPENDS = _words("append appendleft insert setdefault")
+# Compiled functions have no signature before NumPy 2.4. The array's methods then go by the functions of the same name.
+_PARAMETERS = {
+    "dot": "a b out",
+    "concatenate": "arrays axis out",
+    "copyto": "dst src casting where",
+    "byteswap": "a inplace",
+    # Methods of ufuncs and of random generators, whose receiver is no operand.
+    "reduce": "array axis dtype out keepdims initial where",
+    "accumulate": "array axis dtype out",
+    "reduceat": "array indices axis dtype out",
+    "random": "size dtype out",
+    "standard_normal": "size dtype out",
+    "standard_exponential": "size dtype method out",
+    "standard_gamma": "shape size dtype out",
+    "shuffle": "x",
+}
 _Dispatcher = type(np.concatenate)
 _MISSING = object()
 
@@ -139,7 +171,7 @@ class Callees:
         if kind is np.ndarray:
             return _of_numpy(getattr(kind, name, None), name, is_method=True)
         if kind is np.ufunc:
-            return _of_numpy(None, name)._replace(outputs=range(3, 4) if name in ("reduce", "accumulate") else range(0))
+            return self.of(receiver) if name == "__call__" else _of_numpy(None, name)
         if kind is super:
             fields = vars(super)
             this, bound = (fields[field].__get__(receiver) for field in ("__thisclass__", "__self_class__"))
@@ -155,7 +187,8 @@ class Callees:
     def of(self, callee: Any) -> Effect:
         kind = type(callee)
         if kind is np.ufunc:
-            return Effect("reads", callee.__name__, outputs=range(callee.nin, callee.nargs), masks_output=True)
+            parameters = ("",) * callee.nin + ("out",) * callee.nout
+            return Effect("reads", callee.__name__, parameters=parameters, masks_output=True)
         if kind is MethodType:
             callee, kind = callee.__func__, type(callee.__func__)
         if kind is FunctionType and is_rewritten(callee.__code__):
@@ -166,7 +199,7 @@ class Callees:
             effect = self.of_method(callee.__self__, callee.__name__)
             return Effect("unknown", "numpy", on_receiver=True) if effect.on_receiver else effect
         if kind.__name__ == "cython_function_or_method" and str(callee.__module__).startswith("numpy.random"):
-            return _of_random(callee.__name__)
+            return _of_numpy(None, callee.__name__)
         if issubclass(kind, type) and self.is_users(callee):
             return self._of_member(_definer(callee, "__init__"), "__init__", callee)
         if not issubclass(kind, type) and kind not in (FunctionType, BuiltinFunctionType, _Dispatcher):
@@ -180,7 +213,7 @@ class Callees:
         if package == "builtins":
             is_error = issubclass(kind, type) and issubclass(callee, BaseException)
             return NOTHING if is_error else _BUILTINS.get(name, Effect("unknown", name))
-        return _OTHERS.get((package, name)) or self._of_package(package)
+        return _OTHERS.get((package, name)) or self._of_package(package, name)
 
     def is_users(self, kind: type) -> bool:
         return self._user_code.owns_module(_module_of_class(kind))
@@ -206,7 +239,7 @@ class Callees:
         if definer is np.ndarray:
             return _of_numpy(member, name, is_method=True)
         if definer in (np.random.Generator, np.random.RandomState):
-            return _of_random(name)
+            return _of_numpy(None, name)
         if definer is str and name == "format":
             return _BUILTINS[name]
         if definer in (bytes, bytearray, memoryview, int):
@@ -218,16 +251,18 @@ class Callees:
         ):
             return Effect("unknown", self._of_package(package_of(owner)).name or "other code", on_receiver=True)
         package = package_of(definer)
-        effect = (_OTHERS.get((package, name)) if package == "cupy" else None) or self._of_package(package)
+        if definer is dict and name == "update":
+            return Effect("keeps")
+        effect = (_OTHERS.get((package, name)) if package == "cupy" else None) or self._of_package(package, name)
         return effect._replace(on_receiver=True) if effect.kind == "unknown" else effect
 
-    def _of_package(self, package: str) -> Effect:
+    def _of_package(self, package: str, name: str = "") -> Effect:
         if package in _HOOKED:
             return NOTHING
         if package == "itertools":
             return Effect("reads", "iterate", exact=False)
         if package in _KEEPERS:
-            return Effect("keeps")
+            return _SCANS if package in _SCANNERS or name in _SCANNING else Effect("keeps")
         return Effect("unknown", "other code" if not package or self._user_code.owns_module(package) else package)
 
 
@@ -247,20 +282,15 @@ def _of_numpy(function: Any, name: str, *, is_method: bool = False) -> Effect:
         return Effect("unknown", "numpy", on_receiver=is_method)
     if name in _EMPTY or name in _VIEWS or (name == "resize" and is_method):
         return Effect("empty" if name in _EMPTY else "views", name, on_receiver=is_method)
-    if name in _CHANGE_ALL or name in _CHANGE_SOME or (is_method and name in _CHANGE_AS_METHODS):
-        return Effect("reads", name, name not in _CHANGE_SOME, is_method, changes=True, masks_output=name == "copyto")
-    return Effect("reads", name, name in _READ_ALL, is_method, _outputs(function))
+    changes = name in _CHANGE_ALL or name in _CHANGE_SOME or (is_method and name in _CHANGE_AS_METHODS)
+    exact = name in _READ_ALL or name in _CHANGE_ALL
+    parameters = _parameters(function, name, is_method=is_method)
+    return Effect("reads", name, exact, is_method, parameters, changes, masks_output=name == "copyto")
 
 
-def _of_random(name: str) -> Effect:
-    fills = name in ("random", "standard_normal")
-    return _of_numpy(None, name)._replace(outputs=range(2, 3) if fills else range(0))
-
-
-def _outputs(function: Any) -> range:
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):  # before NumPy 2.4 those written in C have none; `dot` and `take` have it here
-        return range(2, 3) if getattr(function, "__name__", "") in ("dot", "concatenate") else range(3, 4)
-    positional = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    return range(at := positional.index("out"), at + 1) if "out" in positional else range(0)
+def _parameters(function: Any, name: str, *, is_method: bool) -> tuple[str, ...]:
+    for each in (function, vars(np).get(name) if is_method else None):
+        with suppress(TypeError, ValueError):
+            found = inspect.signature(each).parameters.values()  # type: ignore[arg-type]
+            return tuple(one.name for one in found if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD))
+    return tuple(_PARAMETERS.get(name, "").split())

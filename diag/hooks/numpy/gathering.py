@@ -11,9 +11,9 @@ from diag.capture.scopes import ThreadScopes
 from diag.hooks.numpy.arrays import address_of, is_array
 from diag.hooks.numpy.blocks import Blocks
 from diag.hooks.numpy.containers import MOST_ITEMS
-from diag.hooks.numpy.effects import APPENDS, NOTHING, UNKNOWN, Effect
+from diag.hooks.numpy.effects import APPENDS, NOTHING, RANKS, UNKNOWN, Effect
 from diag.hooks.numpy.operands import NO_OPERAND, Operand, Operands, stored_attribute, stored_item
-from diag.hooks.rewriting.taps import CALLEE, Operation
+from diag.hooks.rewriting.taps import CALLEE, HANDING_BACK, Operation
 
 _FOREIGN_CALLS = ("ctypes", "_ctypes", "cffi", "_cffi_backend")
 
@@ -46,7 +46,7 @@ class Gatherer:
             if position == key_at:
                 of_array = operands.get(position - 1, NO_OPERAND).array is not None
                 operands[position] = reduce.key(thread, value, name, of_array=of_array)
-            elif name in ("repr", "return", "yield", "generate"):
+            elif name in ("repr", "generate") or name in HANDING_BACK:
                 operands[position] = reduce.sampled(thread, value, name)
             elif type(value) in (list, tuple) and (position < key_at - 1 or operation.form in ("operator", "update")):
                 operands[position] = Operand(items=reduce.whole(thread, value[:MOST_ITEMS], name).items)
@@ -63,7 +63,9 @@ class Gatherer:
         if 1 in given:
             operation.effect = APPENDS if issubclass(type(given[1]), list | dict | deque) else None
         if operation.effect and 2 in given and not operands.get(1, NO_OPERAND).array:
-            operands.pop(0, None)
+            value = operands.pop(0, NO_OPERAND)
+            if value.array and type(given[2]) is slice:  # a list takes its items
+                operands[0] = value
         return given[0] if operation.effect and reduce.may_be_kept(given.get(0)) else None
 
     def _add_arguments(
@@ -73,6 +75,9 @@ class Gatherer:
         if CALLEE in given:
             head = given[CALLEE]
             effect = reduce.callees.of_method(head, operation.name) if operation.name else reduce.callees.of(head)
+            is_sort = effect.kind == "keeps" and operation.name == "sort"
+            if (is_sort or effect.kind == "iterates") and "key" in operation.keywords:
+                effect = RANKS
             operation.effect = gathered.effect = effect
             if effect.name == "resize" and is_array(head):
                 self._blocks.before_resize(thread, head, address_of(head))
@@ -84,11 +89,14 @@ class Gatherer:
             return value if reduce.may_be_kept(value) else None
         if effect.kind == "unknown" and effect.name in _FOREIGN_CALLS:
             addresses.handed_over(self._recorder, thread, sys._getframe(), given.values())
+        roles = effect.roles(operation.keywords)
         for position, value in given.items():
             if position != CALLEE or effect.on_receiver:
                 if effect.kind == "keeps" and callable(value) and not self._is_followed(operation, value):
                     effect = gathered.effect = operation.effect = UNKNOWN  # it may be called on what follows
-                keyword = operation.keywords[position]
+                keyword = roles[position]
+                if effect is RANKS and keyword == "key" and (value is None or self._is_followed(operation, value)):
+                    operands.update({at: Operand(each.array) for at, each in operands.items()})  # its taps see the rest
                 if keyword == "where" and effect.masks_output:
                     operands[position] = reduce.mask(thread, value, effect.name)
                 else:
@@ -101,6 +109,4 @@ class Gatherer:
     def _is_followed(self, operation: Operation, function: Any) -> bool:
         """A pool tells the listener of the NumPy function that it calls."""
         effect = self._operands.callees.of(function)
-        return effect == NOTHING or (
-            effect.kind == "reads" and operation.name == "submit"
-        )
+        return effect == NOTHING or (effect.kind == "reads" and operation.name == "submit")

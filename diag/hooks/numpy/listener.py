@@ -20,7 +20,7 @@ from diag.hooks.numpy.flights import Flights
 from diag.hooks.numpy.gathering import Gathered, Gatherer
 from diag.hooks.numpy.operands import NO_OPERAND, Operand, Operands
 from diag.hooks.rewriting.compiler import is_rewritten
-from diag.hooks.rewriting.taps import Operation, Tap, listen
+from diag.hooks.rewriting.taps import HANDING_BACK, STORING, Operation, Tap, listen
 
 MOST_WAITING = 1000
 _TEMPORARY_REFERENCES = 3 if native else 5  # to a value on its way through a tap, if nothing else holds it
@@ -49,7 +49,7 @@ class TapListener:
         frame = sys._getframe(1 if native else 2)
         stored = self._recorder.observe(self._hear, frame, tap, values)
         if stored is not None:
-            is_chosen = tap.operation is not None and tap.operation.name == "choose"
+            is_chosen = tap.operation is not None and (tap.operation.form, tap.operation.name) == ("glance", "choose")
             (keeping.chosen if is_chosen else keeping.kept)(self._recorder, frame, stored)
 
     def hear_call(self, thread: ThreadScopes, function: Any, arguments: Any, keywords: dict[str, Any]) -> None:
@@ -102,14 +102,19 @@ class TapListener:
             self._flights.finish(thread, frame, tap.finishes, values[0], is_temporary)
         if operation is None:
             return None
-        if operation.name in ("return", "yield", "collect", "choose"):
-            stored = values[0] if operation.name != "return" and self._may_keep(operation, values[0]) else None
-            if stored is not None:
-                operation.heat()
-            if operation.name in ("return", "yield") and not _returns_to_taps(frame):
-                self._operate(thread, frame, tap, operation, values)
-            return stored
-        return self._operate(thread, frame, tap, operation, values)
+        name, value = operation.name, values[0]
+        if operation.form != "glance" or not (name in HANDING_BACK or name in STORING):
+            return self._operate(thread, frame, tap, operation, values)
+        stored = value if name in STORING and self._may_keep(operation, value) else None
+        if stored is not None:
+            operation.heat()
+        if name in HANDING_BACK and (not self._returns_to_taps(frame) or (name == "yield from" and is_array(value))):
+            self._operate(thread, frame, tap, operation, values)
+        return stored
+
+    def _returns_to_taps(self, frame: FrameType) -> bool:
+        caller = frame.f_back
+        return caller is not None and is_rewritten(caller.f_code) and id(frame.f_code) not in self._operands.drained
 
     def _may_keep(self, operation: Operation, value: Any) -> bool:
         is_record = operation.name == "choose" and type(value) in (tuple, dict)  # it may hold a list of arrays
@@ -144,7 +149,3 @@ class TapListener:
                 self._recorder.arrive(thread, frame, operation)
             self._flights.begin(thread, operation, self._accesses.of(operation, gathered.operands, gathered.effect))
         return stored
-
-
-def _returns_to_taps(frame: FrameType) -> bool:
-    return frame.f_back is not None and is_rewritten(frame.f_back.f_code)

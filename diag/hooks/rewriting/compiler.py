@@ -101,8 +101,8 @@ def quiet() -> Iterator[None]:
     """No warnings a second time, and no collections for the sake of a syntax tree."""
     filters: Any = warnings.filters  # `catch_warnings` would make Python forget which ones it has shown
     filters.insert(0, _IGNORE)
-    was_collecting = gc.isenabled()
-    gc.disable()
+    if was_collecting := gc.isenabled():  # else another thread may be about to switch it on again
+        gc.disable()
     try:
         yield
     finally:

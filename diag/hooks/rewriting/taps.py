@@ -12,6 +12,9 @@ from diag.hooks.native import native
 Form = Literal["operator", "load", "store", "target", "update", "call", "use", "glance", "expose"]
 Listener = Callable[["Tap", tuple[Any, ...]], None]
 CALLEE = 0  # the position of a call's receiver or function; its arguments follow
+# The names of some glances: at a value that goes to the caller, and at one that may be stored.
+HANDING_BACK = ("return", "yield", "yield from")
+STORING = ("yield", "collect", "choose")
 TYPES = {kind.__name__: kind for kind in (type, int, float)}  # constants too, in the tests for numbers
 
 _ITEMS_TRIED = 4

@@ -12,7 +12,7 @@ from diag.hooks.rewriting.choices import choosing_assignments
 from diag.hooks.rewriting.placeholders import are_numbers, tap_call
 from diag.hooks.rewriting.scalars import SHAPE_ONLY, Scalars
 from diag.hooks.rewriting.shortcuts import likely_numbers, own_containers, own_functions
-from diag.hooks.rewriting.taps import Form, Operation, Tap
+from diag.hooks.rewriting.taps import HANDING_BACK, Form, Operation, Tap
 from diag.hooks.rewriting.trees import bound_names, copied
 
 _OPERATORS: dict[type, str] = {
@@ -54,7 +54,8 @@ class Transformer(ast.NodeTransformer):
         self.taps: list[Tap] = []
         nodes = list(ast.walk(tree))
         self._scalars = Scalars(frozenset(bound_names(nodes)))
-        self._fickle = _deleted_from_afar(nodes)
+        shared, deleted, assigned = _fickle_names(nodes)
+        self._fickle, self._deleted_from_afar = shared | deleted | assigned, shared & deleted
         self._own = own_functions(nodes)
         self._tests: set[ast.expr] = set()
         self._choices: set[ast.Assign] = set()
@@ -210,7 +211,7 @@ class Transformer(ast.NodeTransformer):
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         target, update = node.target, Operation("update", _OPERATORS[type(node.op)])
         if isinstance(target, ast.Name):
-            if target in self._scalars or not self._may_read_again(target):
+            if target in self._scalars or self._in_class_body or target.id in self._deleted_from_afar:
                 return self.generic_visit(node)
             is_scalar = node.value in self._scalars
             _, node.value = self._operands(update, node, [ast.Name(target.id, ast.Load()), node.value])
@@ -256,6 +257,15 @@ class Transformer(ast.NodeTransformer):
 
     visit_Yield = visit_Return
 
+    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.expr:
+        node.value = self._alone("glance", "yield from", node.value)
+        return node
+
+    def visit_Starred(self, node: ast.Starred) -> ast.expr:
+        is_load = isinstance(node.ctx, ast.Load)
+        node.value = self._alone("use", "iterate", node.value) if is_load else self.visit(node.value)
+        return node
+
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
         node.value = self._alone("use", "repr", node.value)
         return node
@@ -282,7 +292,7 @@ class Transformer(ast.NodeTransformer):
         return isinstance(node, ast.Name) and node.id in self._scalars.containers
 
     def _may_read_again(self, name: ast.Name) -> bool:
-        """A class body's namespace may be any mapping, which would notice."""
+        """A class body's namespace may be any mapping, which would notice. A fickle name may have changed."""
         return not self._in_class_body and name.id not in self._fickle
 
     def _mangled(self, name: str) -> str:
@@ -309,7 +319,8 @@ class Transformer(ast.NodeTransformer):
             if isinstance(node, ast.Constant) and (position or operation.form != "call"):
                 operation.constants[position + first] = node.value
             elif needs_all or node not in self._scalars:
-                if isinstance(node, ast.Name) and self._may_read_again(node) and not is_unpacked:
+                is_updated = operation.form == "update" and position + first == 0  # it has no place for a tap
+                if isinstance(node, ast.Name) and (is_updated or (self._may_read_again(node) and not is_unpacked)):
                     names[position] = node.id
                 else:
                     tapped.append(position)
@@ -317,13 +328,16 @@ class Transformer(ast.NodeTransformer):
         if last not in tapped:
             tapped.append(last)
             names.pop(last, None)
-        operands: list[ast.expr] = [self.visit(node) for node in nodes]
+        # A starred argument is tapped as an operand.
+        operands: list[Any] = [
+            self.generic_visit(node) if isinstance(node, ast.Starred) else self.visit(node) for node in nodes
+        ]
         for position in tapped:
             operand = operands[position]
             inner = operand.value if isinstance(operand, ast.Starred) else operand
             call, tap = self._tap(inner, at)
             tap.operation, tap.positions, tap.is_last = operation, (position + first,), position == last
-            tap.deep = operation.form == "call" or operation.name in ("return", "yield", "generate", "collect")
+            tap.deep = operation.form == "call" or operation.name in (*HANDING_BACK, "generate", "collect")
             operation.taps.append(tap)
             for earlier in [each for each in names if each < position]:
                 tap.positions += (earlier,)
@@ -353,8 +367,9 @@ def _is_literal(node: ast.expr) -> bool:
     return isinstance(node, (*_LITERALS, ast.List, ast.Tuple))
 
 
-def _deleted_from_afar(nodes: list[ast.AST]) -> set[str]:
-    """Names that a call may unbind, so that reading them again could fail."""
-    outer = {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+def _fickle_names(nodes: list[ast.AST]) -> tuple[set[str], set[str], set[str]]:
+    """Those that a call may rebind, those that are deleted somewhere, and those that an expression assigns."""
+    shared = {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
     deleted = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)}
-    return outer & (deleted | {node.name for node in nodes if isinstance(node, ast.ExceptHandler) and node.name})
+    deleted |= {node.name for node in nodes if isinstance(node, ast.ExceptHandler) and node.name}
+    return shared, deleted, {node.target.id for node in nodes if isinstance(node, ast.NamedExpr)}

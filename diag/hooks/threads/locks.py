@@ -40,6 +40,9 @@ class _Wrapping(type):
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, cls._kind)
 
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, cls._kind) or super().__subclasscheck__(kind)
+
 
 class FollowedLock(metaclass=_Wrapping):
     __slots__ = ("__weakref__", "_raw")

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from diag.hooks.rewriting.trees import last_name
 
 _IDLE_CALLS = frozenset({"sleep", "sched_yield"})
-_BUILTIN_LOOKUPS = {"len", "all", "any", "sum", "values"}
+# Calls that only look, and give no order. The last four look at threads, locks and futures.
+_BUILTIN_LOOKUPS = {"len", "all", "any", "sum", "values", "active_count", "enumerate", "locked", "running"}
 
 
 class Poll(NamedTuple):

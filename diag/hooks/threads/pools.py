@@ -35,18 +35,24 @@ class _Submitting(threading.local):
 
 def follow_futures(syncs: Syncs) -> None:
     def seen(future: Any, _: object = None) -> None:
-        if getattr(future, "_state", None) == _base.FINISHED:
+        if getattr(future, "_state", None) not in (_base.PENDING, _base.RUNNING):
             syncs.acquire(future, "Future.result")
 
     def polled(future: Any, is_done: object) -> None:
         if is_done:
             seen(future)
 
+    def cancel(future: Any, *_: object) -> None:
+        if future._state == _base.PENDING:  # else it fails, or does nothing
+            syncs.release(future, "Future.cancel")
+
+    syncs.watch(Future, "cancel", cancel)
     for name in ("set_result", "set_exception"):
         syncs.watch(Future, name, lambda future, *_: syncs.release(future, "Future.set_result"))
     for name in ("result", "exception"):
         syncs.watch(Future, name, after=seen)
-    syncs.watch(Future, "done", after=polled)
+    for name in ("done", "cancelled"):
+        syncs.watch(Future, name, after=polled)
 
     add_callback = Future.add_done_callback
 
@@ -171,6 +177,8 @@ def follow_thread_pools(syncs: Syncs, tasks: Tasks) -> None:
             own = Ticket(marker, ticket.site, ticket.reach, ticket.alone, ticket.initialized)
             done = job.done if job.each is None else job.each.setdefault(index, Marker())
             yield number, index, as_task(function, own, done), args, kwargs
+        if job.each is not None:
+            syncs.safely(syncs.signal, job.done, "the end of imap's arguments")
 
     def finished(result: Any, _: object = None) -> None:
         if (job := syncs.known(result, _Job)) and result._event._flag:
@@ -186,6 +194,8 @@ def follow_thread_pools(syncs: Syncs, tasks: Tasks) -> None:
 
     def taken(results: Any, _: object) -> None:
         job = syncs.known(results, _Job)
+        if job and job.taken == results._length:  # this call has raised StopIteration
+            syncs.wait(job.done, "imap")
         while job and job.each is not None and job.taken < results._index - len(results._items):
             syncs.wait(job.each.pop(job.arrived.popleft() if job.arrived else job.taken, None), "imap")
             job.taken += 1

@@ -109,6 +109,11 @@ def follow_barriers(syncs: Syncs) -> None:
     def acquire(barrier: object, *_: object) -> None:
         syncs.acquire(barrier, "Barrier.wait")
 
-    syncs.watch(threading.Barrier, "_enter", after=release)
+    def entered(barrier: threading.Barrier, _: object) -> None:
+        (acquire if barrier.broken else release)(barrier)
+
+    syncs.watch(threading.Barrier, "_enter", after=entered)
+    for name in ("_break", "reset"):  # those that wait then raise
+        syncs.watch(threading.Barrier, name, release)
     syncs.watch(threading.Barrier, "_release", acquire, release)  # it runs the barrier's action
     syncs.watch(threading.Barrier, "_exit", acquire)

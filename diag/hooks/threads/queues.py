@@ -28,6 +28,7 @@ class _Traffic:
         self.puts = Marker()
         self.gets = Marker()
         self.done = Marker()
+        self.shut_down = Marker()
         self.vacated: deque[Marker] = deque()  # the gets that made the last free places of a bounded queue
 
     def put(self, syncs: Syncs, item: object) -> None:
@@ -116,6 +117,21 @@ def follow_queues(syncs: Syncs) -> None:
     syncs.watch(queue.Queue, "task_done", task_done)
     syncs.watch(queue.Queue, "join", after=joined)
     syncs.hook.patch(queue, "SimpleQueue", FollowedSimpleQueue)
+    if hasattr(queue.Queue, "shutdown"):  # Python 3.13
+        _follow_shutdown(syncs)
+
+
+def _follow_shutdown(syncs: Syncs) -> None:
+    def shut_down(subject: object, *_: object) -> None:
+        syncs.signal(syncs.state(subject, _Traffic).shut_down, "Queue.shutdown")
+
+    def ended(subject: Any, result: object) -> None:
+        if result is None and subject.is_shutdown:  # it has raised `ShutDown`, or need not wait any longer
+            syncs.wait(syncs.state(subject, _Traffic).shut_down, "Queue.shutdown")
+
+    syncs.watch(queue.Queue, "shutdown", shut_down)
+    for name in ("put", "get", "join"):
+        syncs.watch(queue.Queue, name, after=ended)
 
 
 class _Subclassing(type):

@@ -97,6 +97,13 @@ PROGRAMS = {
         x = a
         note(x[forget()])
     """,
+    "a name that is deleted while its reader waits": """
+        def waits(): yield np.add(x, (yield))
+        x, reader = a, waits()
+        next(reader)
+        del x
+        note(reader.send(1))
+    """,
     "a tracer": """
         def f(): return (a[1:] * 2).sum()
         before = sys.getprofile()

@@ -1,12 +1,13 @@
 """Each edge, in a program that is correct only because of it, and in its twin without it."""
 
+import queue
 import textwrap
 
 import pytest
 from support import cited, serious
 
 PRELUDE = """
-import asyncio, logging, queue, threading, time
+import asyncio, contextlib, logging, queue, threading, time
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from multiprocessing.pool import ThreadPool
 import torch
@@ -43,6 +44,8 @@ HAND_OVERS = {
     "semaphore": ("threading.Semaphore(0)", "it.release()", "it.acquire()"),
     "with semaphore": ("threading.Semaphore(0)", "it.release(2)", "with it: pass"),
     "barrier": ("threading.Barrier(2)", "it.wait()", "it.wait()"),
+    "broken barrier": ("threading.Barrier(2)", "it.abort()", "with contextlib.suppress(RuntimeError): it.wait()"),
+    "cancelled future": ("Future()", "it.cancel()", "until(it.cancelled)"),
     "queue": ("queue.Queue()", "it.put(1)", "it.get()"),
     "stack": ("queue.LifoQueue()", "it.put_nowait(1)", "it.get()"),
     "heap": ("queue.PriorityQueue()", "it.put(1)", "it.get()"),
@@ -65,6 +68,8 @@ HAND_OVERS = {
         "it.acquire(); it.wait_for(lambda: done); it.release()",
     ),
 }
+if hasattr(queue, "ShutDown"):
+    HAND_OVERS["shutdown"] = ("queue.Queue()", "it.shutdown()", "with contextlib.suppress(queue.ShutDown): it.get()")
 
 # The line marked SYNC is what the twin lacks, or has in place of what follows the mark.
 PROGRAMS = {
@@ -186,6 +191,16 @@ PROGRAMS = {
         with ThreadPool(2) as pool:
             for row in pool.imap_unordered(lambda row: (shared[row].fill_(1), row)[1], range(8)):
                 shared[row].sum()  # SYNC read()
+    """,
+    "the end of imap": """
+        def arguments():
+            yield 1
+            write()
+        with ThreadPool(2) as pool:
+            results = pool.imap(nothing, arguments())
+            list(results)  # SYNC next(results)
+            read()
+            list(results)
     """,
     "to_thread": """
         async def main():

@@ -162,6 +162,8 @@ def test_a_polled_flag_makes_a_note(record_script):
         ("while running:\n    work()\n    time.sleep(1)", 0),
         ("while frame is None: time.sleep(1)", 0),
         ("while worker.is_alive(): time.sleep(1)", 0),
+        ("while threading.active_count() > 1: time.sleep(1)", 1),
+        ("while lock.locked(): time.sleep(1)", 1),
         ("while True: time.sleep(1)", 0),
         ("while (", 0),
         ("while True:\n    if job.done: break\n    sleep(1)", 2),
