@@ -63,7 +63,7 @@ class Arrays:
         self._mappings = Mappings(recorder)
         self._bindings: dict[int, Binding] = {}
         self._sweep_at = 1024
-        self._layouts: dict[tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]], int] = {}
+        self._layouts: dict[tuple[type, str, tuple[int, ...], tuple[int, ...]], int] = {}
 
     def see(
         self,
@@ -126,11 +126,12 @@ class Arrays:
         return block.buffer if block else None
 
     def layout(self, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-        if (layout := self._layouts.get((dtype, shape, strides))) is None:
+        key = type(dtype), dtype.str, shape, strides  # not the dtype, which would then outlive its arrays
+        if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) > MOST_LAYOUTS:
                 self._layouts.clear()
             layout = self._recorder.layout((dtype.name, dtype.itemsize, shape, strides))
-            self._layouts[dtype, shape, strides] = layout
+            self._layouts[key] = layout
         return layout
 
     def _binding(self, array: object) -> Binding | None:

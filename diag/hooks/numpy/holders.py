@@ -20,8 +20,6 @@ _FIELDS = {("pandas._libs.internals", "BlockManager"): "blocks", ("pandas._libs.
 
 
 class ArrayInspector(Inspector):
-    is_for_numpy = True
-
     def __init__(self, recorder: Recorder, arrays: Arrays) -> None:
         self._recorder = recorder
         self._arrays = arrays

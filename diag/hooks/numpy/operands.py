@@ -15,6 +15,7 @@ from diag.hooks.numpy.arrays import Arrays, Seen, is_array
 from diag.hooks.numpy.blocks import UNSEEN_CODE
 from diag.hooks.numpy.containers import SCALARS
 from diag.hooks.numpy.effects import Callees, Effect, attribute
+from diag.hooks.numpy.holders import ArrayInspector
 from diag.hooks.numpy.indexing import Key, copied_key
 
 
@@ -102,7 +103,7 @@ class Operands:
 
     def is_other_array(self, kind: type) -> bool:
         """Whether another hook follows this type."""
-        return any(each.knows(kind) for each in self._inspectors if not getattr(each, "is_for_numpy", False))
+        return any(each.knows(kind) for each in self._inspectors if not isinstance(each, ArrayInspector))
 
     def may_be_kept(self, value: Any) -> bool:
         kind = type(value)

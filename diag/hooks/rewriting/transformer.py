@@ -109,6 +109,7 @@ class Transformer(ast.NodeTransformer):
         return self._definition(node, self._scalars.without_names(), node.name.lstrip("_"))
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
+        self.generic_visit(node.args)
         with self._scope(self._scalars.without_names(), self._class):
             node.body = self._alone("glance", "return", node.body)
         return node
@@ -268,6 +269,7 @@ class Transformer(ast.NodeTransformer):
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
         node.value = self._alone("use", "repr", node.value)
+        node.format_spec = node.format_spec and self.visit(node.format_spec)
         return node
 
     def _note_roles(self, nodes: list[ast.AST]) -> None:

@@ -98,6 +98,8 @@ ACCESSES = {  # the items of `a` that are read, and those that are written
     "for item in a[0]: pass": (B, NONE),
     "for item in a[0]: break": (None, NONE),
     "x = [row.max() for row in a]": (ALL, NONE),
+    "x = lambda first=a[0, 1]: first": ({1}, NONE),
+    "x = f'{1.0:{a[0, 1]}}'": ({1}, NONE),
     "x = [*a[0]], [*a]": (B, NONE),
     "def f(*items): pass\nf(*a[0])": (None, NONE),
     "def f(): yield from a[0]\nfor item in f(): pass": (None, NONE),

@@ -71,6 +71,9 @@ PROGRAMS = {
         try: np.add(made(), 1 / 0)
         except ZeroDivisionError: pass
         note(sys.getrefcount(a))
+        kind = np.dtype([("field", "f8")])
+        np.zeros(3, kind)[1:]
+        note(sys.getrefcount(kind))
         grown = np.ones(500) + 1
         grown[0] = grown.sum()
         grown.resize(900)
