@@ -14,6 +14,7 @@ from diag.trace.events import Contents, Region
 MOST_PRINTED_ITEMS = 1000  # NumPy prints only the corners of a larger array
 _MAY_SKIP_ITEMS = ("copy", "min", "max")  # Python's own, when given a container
 _ABSORB_NAN = ("add", "subtract", "multiply", "divide")
+_AXES_ITERATED = {"iterate": 1, "unpack": 2}
 _IN_PLACE = ("inplace", "overwrite_input")
 _OVERWRITE = ("fill", "copyto", "put", "putmask", "place", "put_along_axis", "fill_diagonal")
 
@@ -112,7 +113,7 @@ class Accesses:
         for seen in operand.arrays:
             if access.name == "repr":
                 access.read(seen, exact and math.prod(seen.shape) <= MOST_PRINTED_ITEMS)
-            elif access.name != "iterate" or len(seen.shape) == 1:  # else the items are views
+            elif len(seen.shape) <= _AXES_ITERATED.get(access.name, math.inf):  # else the items are views
                 access.read(seen, exact)
             if operand.is_partial or (access.name in HANDING_BACK and seen.block and seen.block.is_unwritten):
                 access.escapes.append(seen)

@@ -13,7 +13,7 @@ from diag.hooks.rewriting.placeholders import are_numbers, tap_call
 from diag.hooks.rewriting.scalars import SHAPE_ONLY, Scalars
 from diag.hooks.rewriting.shortcuts import likely_numbers, own_containers, own_functions
 from diag.hooks.rewriting.taps import HANDING_BACK, Form, Operation, Tap
-from diag.hooks.rewriting.trees import bound_names, copied
+from diag.hooks.rewriting.trees import bound_names, copied, paired
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -190,14 +190,14 @@ class Transformer(ast.NodeTransformer):
     def visit_Assign(self, node: ast.Assign) -> Any:
         target, value = node.targets[0], node.value
         if len(node.targets) == 1 and isinstance(target, ast.Subscript):
-            if self._is_container(target.value) and value in self._scalars and target.slice in self._scalars:
-                node.value, target.slice = self.visit(value), self.visit(target.slice)
-                return node
-            operands = self._operands(Operation("store", "setitem"), target, [value, target.value, target.slice])
-            node.value, target.value, target.slice = operands
+            node.value = self._store(target, value)
+            return node
+        if len(node.targets) == 1 and _stores_in_pairs(target, value):
+            pairs = paired(target, value)
+            value.elts = [self._store(*pair, is_one_of_many=True) for pair in pairs]  # type: ignore[attr-defined]
             return node
         node.targets = [self.visit(each) for each in node.targets]
-        if not isinstance(target, ast.Tuple | ast.List):
+        if not _unpacks(target):
             node.value = self._alone("glance", "choose", value) if node in self._choices else self.visit(value)
         elif not isinstance(value, ast.Tuple):
             node.value = self._alone("use", "iterate", value)
@@ -236,14 +236,14 @@ class Transformer(ast.NodeTransformer):
         may_stop = any(isinstance(each, ast.Break | ast.Return | ast.Yield) for each in ast.walk(node))
         source, node.iter = node.iter, ast.Constant(None)
         self.generic_visit(node)
-        node.iter = self._alone("glance" if may_stop else "use", "iterate", source)
+        node.iter = self._alone("glance" if may_stop else "use", _loop_name(node.target), source)
         return node
 
     def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp) -> ast.expr:
         form: Form = "glance" if isinstance(node, ast.GeneratorExp) else "use"
         for clause in node.generators:
             clause.target, clause.ifs = self.visit(clause.target), [self.visit(each) for each in clause.ifs]
-            clause.iter = self._alone(form, "iterate", clause.iter)
+            clause.iter = self._alone(form, _loop_name(clause.target), clause.iter)
         if isinstance(node, ast.DictComp):
             node.key, node.value = self.visit(node.key), self._alone("glance", "collect", node.value)
         else:
@@ -271,6 +271,19 @@ class Transformer(ast.NodeTransformer):
         node.value = self._alone("use", "repr", node.value)
         node.format_spec = node.format_spec and self.visit(node.format_spec)
         return node
+
+    def _store(self, target: ast.expr, value: ast.expr, *, is_one_of_many: bool = False) -> Any:
+        """Tap a target in place. Returns the tapped value."""
+        if not isinstance(target, ast.Subscript):
+            self.visit(target)
+            return self._alone("use", "iterate", value) if _unpacks(target) else self.visit(value)
+        if self._is_container(target.value) and value in self._scalars and target.slice in self._scalars:
+            target.slice = self.visit(target.slice)
+            return self.visit(value)
+        operation, nodes = Operation("store", "setitem"), [value, target.value, target.slice]
+        # An earlier target may rebind the value's name, as in `x, a[0] = y, x`.
+        value, target.value, target.slice = self._operands(operation, target, nodes, taps_first=is_one_of_many)
+        return value
 
     def _note_roles(self, nodes: list[ast.AST]) -> None:
         self._tests |= {node.test for node in nodes if isinstance(node, ast.If | ast.While | ast.IfExp | ast.Assert)}
@@ -305,12 +318,14 @@ class Transformer(ast.NodeTransformer):
             value.test = self.visit(value.test)
             value.body, value.orelse = self._alone(form, name, value.body), self._alone(form, name, value.orelse)
             return value
-        is_display = name in ("iterate", "contains") and _is_literal(value)
+        is_display = name in ("iterate", "unpack", "contains") and _is_literal(value)
         if value in self._scalars or is_display or isinstance(value, ast.Starred):
             return self.visit(value)
         return self._operands(Operation(form, name), value, [value])[0]
 
-    def _operands(self, operation: Operation, at: ast.AST, nodes: Sequence[ast.expr], first: int = 0) -> list[ast.expr]:
+    def _operands(
+        self, operation: Operation, at: ast.AST, nodes: Sequence[ast.expr], first: int = 0, *, taps_first: bool = False
+    ) -> list[ast.expr]:
         """Visit and tap operands, which are given in the order of their evaluation."""
         last, operation.arity = len(nodes) - 1, len(nodes) + first
         is_unpacked = "*" in operation.keywords
@@ -322,7 +337,8 @@ class Transformer(ast.NodeTransformer):
                 operation.constants[position + first] = node.value
             elif needs_all or node not in self._scalars:
                 is_updated = operation.form == "update" and position + first == 0  # it has no place for a tap
-                if isinstance(node, ast.Name) and (is_updated or (self._may_read_again(node) and not is_unpacked)):
+                needs_tap = is_unpacked or (taps_first and position == 0)
+                if isinstance(node, ast.Name) and (is_updated or (self._may_read_again(node) and not needs_tap)):
                     names[position] = node.id
                 else:
                     tapped.append(position)
@@ -363,6 +379,22 @@ class Transformer(ast.NodeTransformer):
             return value, self._results.pop(value)
         self.taps.append(tap := Tap())
         return tap_call(len(self.taps) - 1, value, at), tap
+
+
+def _unpacks(target: ast.expr) -> bool:
+    return isinstance(target, ast.Tuple | ast.List)
+
+
+def _loop_name(target: ast.expr) -> str:
+    """`for x, y in points` goes along two axes."""
+    return "unpack" if _unpacks(target) else "iterate"
+
+
+def _stores_in_pairs(target: ast.expr, value: ast.expr) -> bool:
+    """As in `a[i], a[j] = a[j], a[i]`."""
+    pairs = paired(target, value)
+    is_starred = any(isinstance(each, ast.Starred) for pair in pairs for each in pair)
+    return not is_starred and any(isinstance(each, ast.Subscript) for each, _ in pairs)
 
 
 def _is_literal(node: ast.expr) -> bool:

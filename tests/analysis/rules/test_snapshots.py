@@ -325,6 +325,12 @@ def test_an_alias_taken_for_a_copy(record_script, name):
     check_bug(record_script, "snapshot-alias", *BUGS[name])
 
 
+@pytest.mark.parametrize(("copied", "rules"), [("", ["snapshot-alias"]), (".copy()", [])])
+def test_numpy_rows_swapped_in_one_statement(record_script, copied, rules):
+    source = f"import numpy as np\nrows = np.eye(3)\nrows[0], rows[2] = rows[2], rows[0]{copied}"
+    assert [finding.rule for finding in record_script(source).findings] == rules
+
+
 @pytest.mark.parametrize("name", CORRECT)
 def test_live_aliases(record_script, name):
     assert not alarms(record_script(program(CORRECT[name])))
