@@ -192,16 +192,15 @@ class Transformer(ast.NodeTransformer):
         if len(node.targets) == 1 and isinstance(target, ast.Subscript):
             node.value = self._store(target, value)
             return node
-        if len(node.targets) == 1 and _stores_in_pairs(target, value):
-            pairs = paired(target, value)
-            value.elts = [self._store(*pair, is_one_of_many=True) for pair in pairs]  # type: ignore[attr-defined]
+        if len(node.targets) == 1 and isinstance(value, ast.Tuple) and _stores_in_pairs(target, value):
+            value.elts = [self._store(*pair, is_one_of_many=True) for pair in paired(target, value)]
             return node
         node.targets = [self.visit(each) for each in node.targets]
         if not _unpacks(target):
             node.value = self._alone("glance", "choose", value) if node in self._choices else self.visit(value)
         elif not isinstance(value, ast.Tuple):
             node.value = self._alone("use", "iterate", value)
-        elif any(isinstance(each, ast.Subscript) for each in target.elts):
+        elif any(isinstance(each, ast.Subscript) for each in ast.iter_child_nodes(target)):
             value.elts = [self._alone("glance", "setitem", each) for each in value.elts]
         elif node in self._choices:
             node.value = self._alone("glance", "choose", value)
