@@ -1,7 +1,8 @@
 """Points the CUDA runtime that is linked into CuPy's extension modules at the stand-in.
 
 torch loads its runtime as a shared library, so preloading is enough for it. In CuPy the first bytes of each runtime
-function are overwritten with a jump, in memory, as the module loads.
+function are overwritten with a jump, in memory, as the module loads. The stand-in has no cuDNN, so torch is
+told to use its own kernels.
 """
 
 import ctypes
@@ -49,6 +50,8 @@ def create_and_redirect(loader, spec):
     module = create_module(loader, spec)
     if spec.name in WITH_RUNTIME:
         redirect(spec.name, spec.origin)
+    elif spec.name == "torch._C":
+        module._set_cudnn_enabled(False)
     return module
 
 
