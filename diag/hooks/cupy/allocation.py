@@ -195,9 +195,8 @@ class Allocation:
                 patcher.record("ptr", self._on_raw_pointer, address)
             return address
 
-        interface = patcher.watched(cupy.ndarray.__cuda_array_interface__.__get__, "interface", self._on_interface)
         patcher.patch(memory.MemoryPointer, "ptr", property(ptr))
-        patcher.patch(cupy.ndarray, "__cuda_array_interface__", property(interface))
+        patcher.after(cupy.ndarray, "__cuda_array_interface__", self._on_interface)
         patcher.after(cupy.ndarray, "__dlpack__", self._on_dlpack)
         patcher.after(cupy.ndarray, "toDlpack", self._on_dlpack)
 

@@ -32,7 +32,7 @@ class Side(NamedTuple):
     is_pinned: bool = False
 
 
-class Call(NamedTuple):
+class Inside(NamedTuple):
     """What was seen inside a call that may have copied."""
 
     launched: bool
@@ -73,8 +73,8 @@ class Copies:
         """Compiled code copies unseen inside this call, and may then wait. Its waits are recorded after the copy."""
         original, local = getattr(owner, name), self._streams.local
 
-        def finish(thread: ThreadScopes, call: Call, waits: list[Place], /, *args: Any, **kwargs: Any) -> None:
-            action(thread, call, *args, **kwargs)
+        def finish(thread: ThreadScopes, inside: Inside, waits: list[Place], /, *args: Any, **kwargs: Any) -> None:
+            action(thread, inside, *args, **kwargs)
             for place in waits:
                 self._streams.synchronize(thread, place, name)
 
@@ -90,16 +90,16 @@ class Copies:
             finally:
                 local.held_back = outer
             self._patcher.record(
-                name, finish, Call(local.submitted != before, bool(waits)), waits, result, *args, **kwargs
+                name, finish, Inside(local.submitted != before, bool(waits)), waits, result, *args, **kwargs
             )
             return result
 
         self._patcher.patch(owner, name, watched)
 
-    def _on_array(self, thread: ThreadScopes, call: Call, array: Any, obj: Any, *args: Any, **kwargs: Any) -> None:
+    def _on_array(self, thread: ThreadScopes, inside: Inside, array: Any, obj: Any, *args: Any, **kwargs: Any) -> None:
         target = self._device_side(thread, array)
         if (
-            call.launched
+            inside.launched
             or isinstance(obj, cupy.ndarray)
             or target.region is None
             or not self._blocks.is_result(thread, target.region.buffer)
@@ -111,12 +111,12 @@ class Copies:
         if source.address and obj.nbytes != array.nbytes:
             source = source._replace(address=0)
         # What is not pinned is staged through CuPy's own pinned pool.
-        self._copy(thread, "asarray", source, target, array.nbytes, place_of(), call.synchronized, is_staged=True)
+        self._copy(thread, "asarray", source, target, array.nbytes, place_of(), inside.synchronized, is_staged=True)
 
     def _on_get(
         self,
         thread: ThreadScopes,
-        call: Call,
+        inside: Inside,
         result: Any,
         array: Any,
         stream: Any = None,
@@ -130,7 +130,7 @@ class Copies:
         name, target = ("item", Side("cpu", None)) if is_scalar else ("copy", self._host_side(thread, result, "get"))
         place = place_of(stream, array.data.device_id)
         self._copy(thread, name, self._device_side(thread, array), target, array.nbytes, place, bool(blocking))
-        if not call.synchronized and not target.is_pinned:
+        if not inside.synchronized and not target.is_pinned:
             self._streams.synchronize(thread, place, "a copy to pageable memory")
 
     def _on_export(self, name: str, thread: ThreadScopes, _: object, array: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -138,7 +138,7 @@ class Copies:
         if region := self._blocks.region(thread, array):
             self._recorder.op(thread, name, [region], [])
 
-    def _on_set(self, thread: ThreadScopes, call: Call, _: None, array: Any, arr: Any, stream: Any = None) -> None:
+    def _on_set(self, thread: ThreadScopes, inside: Inside, _: None, array: Any, arr: Any, stream: Any = None) -> None:
         source = self._host_side(thread, arr, "set")
         if not (arr.flags.c_contiguous if array.flags.c_contiguous else arr.flags.f_contiguous):
             source = Side("cpu", source.region)
@@ -146,18 +146,18 @@ class Copies:
         # Only a call that names a stream asks to overlap.
         self._copy(thread, "copy", source, self._device_side(thread, array), array.nbytes, place, stream is None)
 
-    def _on_fill(self, thread: ThreadScopes, call: Call, _: None, array: Any, value: object) -> None:
-        if not call.launched:
+    def _on_fill(self, thread: ThreadScopes, inside: Inside, _: None, array: Any, value: object) -> None:
+        if not inside.launched:
             self._streams.submit(thread, "fill", [], [self._blocks.region(thread, array)], place_of())
 
-    def _on_copy(self, thread: ThreadScopes, call: Call, copy: Any, array: Any, order: str = "C") -> None:
+    def _on_copy(self, thread: ThreadScopes, inside: Inside, copy: Any, array: Any, order: str = "C") -> None:
         if array.size and copy.data.device_id != array.data.device_id:
             sides = (self._device_side(thread, array), self._device_side(thread, copy))
             self._copy(thread, "copy", *sides, copy.nbytes, place_of())
 
-    def _on_setitem(self, thread: ThreadScopes, call: Call, _: None, array: Any, key: Any, value: Any) -> None:
+    def _on_setitem(self, thread: ThreadScopes, inside: Inside, _: None, array: Any, key: Any, value: Any) -> None:
         indices = key if type(key) is tuple else (key,)
-        if call.launched or not all(isinstance(index, _BASIC_INDICES) for index in indices):
+        if inside.launched or not all(isinstance(index, _BASIC_INDICES) for index in indices):
             return
         target = cupy.ndarray.__getitem__(array, key)
         if isinstance(value, np.ndarray):

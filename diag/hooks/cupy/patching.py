@@ -1,6 +1,5 @@
-"""Ways to watch CuPy's functions, and the methods of its extension types."""
+"""Watches CuPy's functions, and records what they do at the program's line."""
 
-import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -8,7 +7,8 @@ from typing import Any
 
 from diag.capture.scopes import ThreadScopes
 from diag.hooks.base import Hook
-from diag.hooks.frames import hide_frame, module_of
+from diag.hooks.frames import module_of
+from diag.hooks.watching import Call, watch, watched
 
 _INSIDE = ("cupy.", "cupyx.", "diag.hooks.")
 
@@ -33,25 +33,25 @@ class Patcher:
 
     def after(self, owner: Any, name: str, action: Callable[..., object]) -> None:
         """Record `action(thread, result, *arguments)` after each call that succeeds."""
-        self.patch(owner, name, self.watched(getattr(owner, name), name, action))
+        watch(self.hook, owner, name, self._at_line(name, action))
 
     def watched(self, original: Callable[..., Any], name: str, action: Callable[..., object]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            try:
-                result = original(*args, **kwargs)
-            except BaseException as error:
-                hide_frame(error)
-                raise
-            self.record(name, action, result, *args, **kwargs)
-            return result
-
-        return watched
+        return watched(self.recorder, original, self._at_line(name, action))
 
     def record(self, key: object, action: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         """Call `action(thread, *args)` at the program's line. `key` tells apart the things that one line does."""
         return self.recorder.observe(self._record, key, action, args, kwargs)
 
+    def arrive(self, call: Call, key: object) -> None:
+        self.recorder.arrive(call.thread, caller(call.frame), key)
+
     def _record(self, thread: ThreadScopes, key: Any, action: Callable[..., object], args: Any, kwargs: Any) -> object:
         self.recorder.arrive(thread, caller(sys._getframe(3)), key)  # beyond `observe` and `record`
         return action(thread, *args, **kwargs)
+
+    def _at_line(self, key: str, action: Callable[..., object]) -> Callable[..., None]:
+        def record(call: Call, /, *args: Any, **kwargs: Any) -> None:
+            self.arrive(call, key)
+            action(call.thread, call.result, *args, **kwargs)
+
+        return record

@@ -1,7 +1,6 @@
 """CuPy's streams and events, and the work that is given to them."""
 
 import functools
-import sys
 import threading
 import weakref
 from collections import deque
@@ -17,6 +16,7 @@ from diag.hooks.cuda_streams import LEGACY, LEGACY_BY_NAME, PER_THREAD, CudaStre
 from diag.hooks.cupy.blocks import Blocks, device_name
 from diag.hooks.cupy.patching import Patcher, caller, mentions
 from diag.hooks.frames import hide_frame
+from diag.hooks.watching import Call, watch
 from diag.trace.events import Forget, Region
 
 GRAPH_GAP = "The replays of a CUDA graph are not checked."
@@ -186,20 +186,13 @@ class Streams:
 
     def _watch_polling(self, owner: type, on_done: Callable[..., object]) -> None:
         """The program may rely on a `done` that was true. CuPy's own polling orders nothing for it."""
-        poll = vars(owner)["done"].fget
 
-        @functools.wraps(poll)
-        def done(polled: object) -> object:
-            try:
-                is_done = poll(polled)
-            except BaseException as error:
-                hide_frame(error)
-                raise
-            if is_done and mentions(caller(sys._getframe()), "done"):
-                self._patcher.record("done", on_done, polled)
-            return is_done
+        def polled(call: Call, subject: object) -> None:
+            if call.result and mentions(caller(call.frame), "done"):
+                self._patcher.arrive(call, "done")
+                on_done(call.thread, subject)
 
-        self._patcher.patch(owner, "done", property(done))
+        watch(self._patcher.hook, owner, "done", polled)
 
     def _with_ordered_callback(self, enqueue: Callable[..., None]) -> Callable[..., None]:
         """A callback runs on a thread of the driver's, in its stream's order."""

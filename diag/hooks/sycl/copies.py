@@ -11,10 +11,11 @@ from dpctl.memory._memory import _Memory
 from diag.capture.scopes import ThreadScopes
 from diag.capture.user_code import is_own
 from diag.hooks.base import Hook
+from diag.hooks.sycl.callers import entry_of
 from diag.hooks.sycl.memory import HOST, Birth, Usm
 from diag.hooks.sycl.order import Marks, Order
-from diag.hooks.sycl.patching import Call, watch
 from diag.hooks.uploads import Uploads
+from diag.hooks.watching import Call, watch
 from diag.trace.events import Region, Transfer
 from diag.trace.submission_events import Custody
 
@@ -85,7 +86,7 @@ class Copies:
 
     def _to_host(self, call: Call, memory: Any, obj: Any = None) -> None:
         if not is_own(call.frame.f_code.co_filename):  # `tobytes` comes here too, for a subclass
-            is_scalar = obj is None and call.entry() in _SCALARS
+            is_scalar = obj is None and entry_of(call) in _SCALARS
             self._blocking(call, memory, "item" if is_scalar else "copy_to_host", obj, memory, memory.nbytes)
 
     def _to_bytes(self, call: Call, memory: Any) -> None:

@@ -18,13 +18,14 @@ from diag.capture.user_code import is_own
 from diag.hooks.base import Hook
 from diag.hooks.declarations import Submitter
 from diag.hooks.sycl.arrays import Arrays
+from diag.hooks.sycl.callers import entry_of, is_from_dpnp
 from diag.hooks.sycl.copies import End
 from diag.hooks.sycl.first_calls import FirstCalls
 from diag.hooks.sycl.hook import WORDING, SyclHook, note_host_access
 from diag.hooks.sycl.kernels import Kernel, kernels
 from diag.hooks.sycl.memory import HOST, Birth
-from diag.hooks.sycl.patching import Call, watch, watched
 from diag.hooks.sycl.rebinding import rebind
+from diag.hooks.watching import Call, watch, watched
 from diag.trace.events import Contents, Library, Region
 
 ARRAY_WORDING = {
@@ -90,7 +91,7 @@ class DpnpHook(Hook):
         if not isinstance(source, str) and array.usm_data.nbytes <= 1:
             return  # the placeholder that a compiled module makes itself when it is first called
         self._first_calls.make(array.sycl_queue)
-        thread, name = call.thread, call.entry()
+        thread, name = call.thread, entry_of(call)
         self.recorder.arrive(thread, call.frame, ("made", array.shape))
         if isinstance(source, str):
             contents: Contents = "unwritten" if name in _LEAVE_UNWRITTEN else "unknown"
@@ -103,7 +104,7 @@ class DpnpHook(Hook):
     def _wrapped(self, call: Call, usm_ary: Any) -> None:
         if self._arrays.known_region(usm_ary) is None and call.frame.f_code.co_name != "__getitem__":
             self.recorder.arrive(call.thread, call.frame, "view")
-            self._viewed(call, usm_ary, None, call.entry())
+            self._viewed(call, usm_ary, None, entry_of(call))
 
     def _indexed(self, call: Call, array: Any, key: object) -> None:
         if self._arrays.known_region(view := call.result.get_array()) is None:
@@ -116,13 +117,13 @@ class DpnpHook(Hook):
             self.recorder.view(call.thread, name or "view", region, parent.view if parent else 0)
 
     def _exported(self, name: str, how: str, call: Call, array: Any, *args: Any, **kwargs: Any) -> None:
-        if (entry := call.entry()) in ("", name):
+        if (entry := entry_of(call)) in ("", name):
             self._escape(call, array, how)
         elif entry == "data":
             self._offer_to_host(call, array)
 
     def _memory_taken(self, call: Call, array: Any) -> None:
-        if not call.is_from_dpnp and not is_own(call.frame.f_code.co_filename):
+        if not is_from_dpnp(call) and not is_own(call.frame.f_code.co_filename):
             self._offer_to_host(call, array)
 
     def _offer_to_host(self, call: Call, array: Any) -> None:
@@ -163,7 +164,7 @@ class DpnpHook(Hook):
                         writes += [region] if parameter in kernel.written else []
         if isinstance(source := given.get("src"), np.ndarray) and writes:
             reads += self._uploaded(call, queue, source, given["dst"])
-        if call.is_from_dpnp:
+        if is_from_dpnp(call):
             marks = order.submit_in_turn(thread, queue, SequentialOrderManager[queue], name, reads, writes)
         else:
             marks = order.submit(thread, queue, name, reads, writes, order.marks_of(thread, depends))
@@ -198,7 +199,7 @@ class DpnpHook(Hook):
         if 0 in source.strides:  # broadcast to the target's shape
             source = source[(*(slice(None) if stride else slice(1) for stride in source.strides), ...)]
         # A scalar operand comes in a temporary array of dpnp's, which is of no interest.
-        is_temporary = source.size == 1 and call.entry() not in ("asarray", "array")
+        is_temporary = source.size == 1 and entry_of(call) not in ("asarray", "array")
         host = (
             End([], address=source.ctypes.data)
             if is_temporary
@@ -210,7 +211,7 @@ class DpnpHook(Hook):
 
     def _downloaded(self, call: Call, ary: Any) -> None:
         """dpnp copies the array's whole allocation to the host, and returns a window on that copy."""
-        thread, entry = call.thread, call.entry()
+        thread, entry = call.thread, entry_of(call)
         self.recorder.arrive(thread, call.frame, "asnumpy")
         if (region := self._arrays.region(thread, ary, "asnumpy")) is None:
             return

@@ -10,12 +10,13 @@ from dpctl.memory._memory import _Memory
 from diag.capture.holders.tracked import instances_of
 from diag.capture.recorder import Recorder
 from diag.hooks.base import Hook
+from diag.hooks.sycl.callers import entry_of
 from diag.hooks.sycl.copies import Copies
 from diag.hooks.sycl.memory import Birth, Usm
 from diag.hooks.sycl.order import Order
-from diag.hooks.sycl.patching import Call, watch
 from diag.hooks.sycl.runtime import runtime_setting
 from diag.hooks.sycl.syncs import Syncs
+from diag.hooks.watching import Call, watch
 from diag.trace.events import Library
 
 WORDING = {
@@ -85,7 +86,7 @@ class SyclHook(Hook):
 
     def _allocated(self, call: Call, memory: Any, other: object = None, *args: object, **kwargs: object) -> None:
         # What dpnp allocates is recorded a moment later, with its array's shape.
-        if memory.reference_obj is None and not (isinstance(other, int) and call.entry()):
+        if memory.reference_obj is None and not (isinstance(other, int) and entry_of(call)):
             name = type(memory).__name__
             self.recorder.arrive(call.thread, call.frame, name)
             if memory.get_usm_type() != "device":

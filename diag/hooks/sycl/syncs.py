@@ -7,9 +7,10 @@ from dpctl.memory._memory import _Memory
 from dpctl.utils import _order_manager, _seq_order_keeper
 
 from diag.hooks.base import Hook
+from diag.hooks.sycl.callers import is_from_dpnp
 from diag.hooks.sycl.memory import Usm
 from diag.hooks.sycl.order import Marks, Order
-from diag.hooks.sycl.patching import Call, watch, watched
+from diag.hooks.watching import Call, watch
 from diag.trace.submission_events import Custody
 
 OWN_KERNEL = "What a kernel given to SyclQueue.submit reads and writes is not known, so a race with it is only a note."
@@ -26,7 +27,7 @@ class Syncs:
 
     def install(self) -> None:
         manager = _order_manager._SequentialOrderManager
-        for kind, name, record in (
+        for owner, name, record in (
             (SyclQueue, "wait", self._queue_waited),
             (SyclQueue, "submit_barrier", self._barrier),
             (SyclQueue, "submit", self._submitted_and_waited),
@@ -41,10 +42,9 @@ class Syncs:
             (manager, "num_submitted_events", self._counted),
             (manager, "num_host_task_events", self._counted),
             (manager, "wait", self._manager_waited),
+            (_seq_order_keeper, "_submit_empty_task", self._empty_task),
         ):
-            watch(self._hook, kind, name, record)
-        empty_task = watched(self._recorder, _seq_order_keeper._submit_empty_task, self._empty_task)
-        self._hook.patch(_seq_order_keeper, "_submit_empty_task", empty_task)
+            watch(self._hook, owner, name, record)
 
     def _queue_waited(self, call: Call, queue: Any) -> None:
         self._recorder.arrive(call.thread, call.frame, "wait")
@@ -98,10 +98,10 @@ class Syncs:
 
     def _added(self, call: Call, manager: Any, host_task_ev: Any, comp_ev: Any) -> None:
         events = [*_listed(host_task_ev), *_listed(comp_ev)]
-        self._order.give(manager, events, () if call.is_from_dpnp else self._order.marks_of(call.thread, events))
+        self._order.give(manager, events, () if is_from_dpnp(call) else self._order.marks_of(call.thread, events))
 
     def _listed(self, call: Call, manager: Any) -> None:
-        if not call.is_from_dpnp:
+        if not is_from_dpnp(call):
             self._recorder.arrive(call.thread, call.frame)
             self._order.hand_out(call.thread, manager, call.result)
 

@@ -1,8 +1,5 @@
 """What the parts of the CUDA hook ask of torch. Nothing here starts a device that the program has not started."""
 
-import functools
-import sys
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -10,8 +7,6 @@ import torch
 from diag.capture.recorder import Recorder
 from diag.capture.scopes import ThreadScopes
 from diag.hooks.cuda_streams import CudaStreams
-from diag.hooks.frames import hide_frame
-from diag.hooks.torch.dispatch import hide_from_compiler
 
 HOST = "cpu"
 
@@ -75,25 +70,6 @@ class Backend:
 
     def wait_on_host(self, thread: ThreadScopes, queue: int, how: str) -> None:
         self.streams.follow(thread, thread.queue, [queue], how)
-
-    def watched(self, own: Callable[..., Any], after: Callable[..., object]) -> Callable[..., Any]:
-        """`after(thread, frame, result, *args, **kwargs)` is told of each call that returns."""
-        observe = self.recorder.observe
-
-        @functools.wraps(own)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            try:
-                result = own(*args, **kwargs)
-            except BaseException as error:
-                hide_frame(error)
-                raise
-            if not torch.compiler.is_dynamo_compiling():
-                frame = sys._getframe().f_back
-                observe(lambda thread: after(thread, frame, result, *args, **kwargs))
-            return result
-
-        hide_from_compiler(watched, and_callees=False)
-        return watched
 
     def _submit(self, thread: ThreadScopes, device: str, handle: int) -> int:
         queue = self.streams.submit(thread, device, handle)

@@ -3,7 +3,6 @@
 import weakref
 from collections import deque
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -12,6 +11,8 @@ from diag.capture.scopes import ThreadScopes
 from diag.hooks.base import Hook
 from diag.hooks.torch.cuda_backend import Backend
 from diag.hooks.torch.cuda_backward import BackwardOrder
+from diag.hooks.torch.dispatch import hide_from_compiler
+from diag.hooks.watching import Call, watched
 from diag.trace.events import Forget
 
 
@@ -61,14 +62,17 @@ class Syncs:
             watch(graph, "replay", self._replayed)
 
     def _watch(self, owner: Any, name: str, record: Callable[..., None]) -> None:
-        def after(thread: ThreadScopes, frame: FrameType, *args: Any, **kwargs: Any) -> None:
-            self._recorder.arrive(thread, frame, name)
+        def after(call: Call, /, *args: Any, **kwargs: Any) -> None:
+            thread = call.thread
+            self._recorder.arrive(thread, call.frame, name)
             self._backward.reach(thread)
             self._backward.run_on_current(thread)
             with torch._C.DisableTorchFunction():
-                record(thread, *args, **kwargs)
+                record(thread, call.result, *args, **kwargs)
 
-        self._hook.patch(owner, name, self._backend.watched(getattr(owner, name), after))
+        watcher = watched(self._recorder, getattr(owner, name), after, unless=torch.compiler.is_dynamo_compiling)
+        hide_from_compiler(watcher, and_callees=False)
+        self._hook.patch(owner, name, watcher)
 
     def _record(self, thread: ThreadScopes, event: object, stream: Any) -> None:
         if not (queue := self._backend.queue_of(thread, stream)):
