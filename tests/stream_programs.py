@@ -50,6 +50,7 @@ HOST_WAITS = [
     "pageable.cuda()",
     "torch.tensor([1.0], device='cuda')",
     "pageable.copy_(y, non_blocking=True)",
+    "y.masked_fill(y > 0, y[0])",
     "import io; torch.save(y, io.BytesIO())",
 ]
 PAIRS = {
@@ -171,6 +172,12 @@ CORRECT = {
     "a host scalar is read at the launch": "scale = torch.tensor(2.0); x.mul_(scale); scale.zero_()",
     "a dropped pinned source": "x.copy_(torch.ones(64).pin_memory(), non_blocking=True); torch.zeros(64).pin_memory()",
     "a copy between devices waits at both ends": "far = (x + 1).to(1); (far * 2).to(0).add_(x); x.zero_()",
+    "one op on two devices": """
+        far = torch.ones(64, device="cuda:1")
+        torch._foreach_mul_([x, far], 2.0), far.add_(1)
+        torch._foreach_copy_([x, far], [pageable, pageable]), far.add_(1)
+        x.fill_(far.sum()), far.add_(1)
+        """,
     "a wait after the free": """
         with torch.cuda.stream(side): y.copy_(x)
         del x

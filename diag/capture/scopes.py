@@ -41,6 +41,7 @@ class ThreadScopes:
     def __init__(self, shared: Shared, queue: int, name: str) -> None:
         self.home = queue  # the thread's own queue
         self.queue = queue  # or that of the pool task which it is running
+        self.knows_worker = False  # that task may choose its arrays by the thread that runs it
         self.started_at = 0  # the site of work that has no frame of the user's: where the thread or task was started
         self.busy = False  # diag's own code is running on this thread
         self.resting = False  # its steps are being left out

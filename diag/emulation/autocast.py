@@ -6,15 +6,14 @@ from typing import Any
 import torch
 
 from diag.emulation.memory import Memory
-from diag.hooks.torch.cuda_backend import names
-from diag.hooks.torch.effects import tensors_in
+from diag.hooks.torch.effects import names_in, tensors_in
 
-LOWERED = names(
+LOWERED = names_in(
     "_convolution convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d prelu "
     "addmm addmv addr addbmm baddbmm matmul mm bmm mv einsum linear chain_matmul linalg_multi_dot linalg_vecdot "
     "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention"
 )
-RAISED = names(
+RAISED = names_in(
     "acos asin cosh sinh tan erfinv exp expm1 log log10 log1p log2 reciprocal rsqrt pow softplus layer_norm "
     "native_layer_norm group_norm rms_norm frobenius_norm nuclear_norm norm linalg_vector_norm linalg_matrix_norm "
     "cosine_similarity poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss kl_div l1_loss "
@@ -24,7 +23,7 @@ RAISED = names(
     "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d "
     "upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa"
 )
-WIDENED = names("addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put scatter_add tensordot")
+WIDENED = names_in("addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put scatter_add tensordot")
 # These are made of the ops above in C++, where the calls cannot be reached.
 _LOWERED = LOWERED | {"lstm", "gru", "rnn_tanh", "rnn_relu", "linalg_matmul", "__matmul__"}
 _RAISED = RAISED | {"cross_entropy_loss", "nll_loss_nd", "linalg_norm", "ctc_loss", "square"}

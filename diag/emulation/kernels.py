@@ -9,22 +9,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from diag.emulation.machine import Caller, Machine
 from diag.emulation.memory import HOST, PINNED, storages_of
 from diag.hooks.frames import hide_frame
-from diag.hooks.torch.cuda_backend import names
 from diag.hooks.torch.dispatch import hide_from_compiler
-from diag.hooks.torch.effects import tensors_in
+from diag.hooks.torch.effects import names_in, tensors_in
 
 _C: Any = torch._C
 _CPU = torch.device("cpu")
 
 # Ops, and functions made of ops, that take host tensors beside device tensors.
-_MAY_MIX = names(
+_MAY_MIX = names_in(
     "copy_ copy fill_ _foreach_copy_ to type_as expand_as view_as reshape_as resize_as_ set_ is_set_to is_same_size "
     "_has_compatible_shallow_copy_type broadcast_tensors tensor_split ctc_loss _ctc_loss _pack_padded_sequence "
     "_pad_packed_sequence lstm gru rnn_tanh rnn_relu _nested_view_from_buffer _nested_view_from_jagged"
 )
-_TAKE_INDICES = names("index _unsafe_index index_put index_put_ _index_put_impl_")
+_TAKE_INDICES = names_in("index _unsafe_index index_put index_put_ _index_put_impl_")
 # A GPU sums these in float32, and most CPUs have only very slow kernels for them in half precision.
-_ACCUMULATE = names("mm addmm bmm baddbmm convolution convolution_backward")
+_ACCUMULATE = names_in("mm addmm bmm baddbmm convolution convolution_backward")
 _HALVES = (torch.float16, torch.bfloat16)
 
 

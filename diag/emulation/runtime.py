@@ -10,12 +10,12 @@ import torch
 from diag.emulation.machine import Machine
 from diag.emulation.memory import Stat
 from diag.emulation.objects import CUDA, handle_of
-from diag.hooks.torch.cuda_backend import names
+from diag.hooks.torch.effects import names_in
 
 TOTAL_MEMORY = 80 << 30  # only what the program is told: nothing fails when it is exceeded
 _PARTS = ("all", "small_pool", "large_pool")
 _SAME_AS = {"active_bytes": "allocated_bytes", "active": "allocation"}
-_STATS = names(
+_STATS = names_in(
     "allocated_bytes reserved_bytes requested_bytes allocation active_bytes active segment inactive_split "
     "inactive_split_bytes"
 )
@@ -80,7 +80,7 @@ def functions(machine: Machine) -> dict[str, Callable[..., Any]]:
         **dict.fromkeys(("_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats"), reset_totals),
         **dict.fromkeys(("_cuda_emptyCache", "_accelerator_emptyCache"), empty_cache),
         **dict.fromkeys(
-            names(
+            names_in(
                 "_cuda_synchronize _accelerator_synchronizeDevice _cuda_sleep _cuda_ipc_collect "
                 "_cuda_clearCublasWorkspaces _host_emptyCache _accelerator_emptyHostCache"
             ),

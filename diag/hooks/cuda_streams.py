@@ -1,7 +1,12 @@
 """Device streams as queues. Libraries that share a stream share its queue."""
 
+import _thread
 import itertools
+import threading
 import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -18,10 +23,30 @@ class _Stream:
     blocking: bool  # it takes turns with the legacy default stream
     latest: int = 0  # a number for the last work that it was given
     followed: dict[int, int] = field(default_factory=dict)  # by queue, the work of others that it is known to follow
+    owner: "weakref.ref[ThreadScopes] | None" = None  # of a per-thread stream
+    task: int = 0  # the pool task that has it, if it is not the thread's own
+
+    @property
+    def is_orphan(self) -> bool:
+        return self.owner is not None and ((thread := self.owner()) is None or self.task not in (0, thread.queue))
+
+
+@dataclass(slots=True)
+class _Device:
+    streams: dict[object, _Stream] = field(default_factory=dict)
+    blocking: list[_Stream] = field(default_factory=list)
+    ended: int = 0  # a marker for the work of the streams that are gone
+    ended_blocking: int = 0  # and one for that of the blocking ones among them
+    endings: int = 0  # a number for the last of those
+    endings_followed: int = 0  # by the legacy stream
+
+
+class _Local(threading.local):
+    is_in_callback = False
 
 
 class CudaStreams:
-    """Devices are named as in `Alloc`, such as "cuda:0". Call every method inside `recorder.observe`."""
+    """Devices are named as in `Alloc`, such as "cuda:0". Call what takes a thread inside `recorder.observe`."""
 
     _known: ClassVar["weakref.WeakKeyDictionary[Recorder, CudaStreams]"] = weakref.WeakKeyDictionary()
 
@@ -31,11 +56,25 @@ class CudaStreams:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder: Recorder = weakref.proxy(recorder)
-        self._devices: dict[str, dict[object, _Stream]] = {}
-        self._blocking: dict[str, list[_Stream]] = {}
-        self._ended: dict[str, int] = {}  # a marker for the work of each device's destroyed streams
+        self._devices: defaultdict[str, _Device] = defaultdict(_Device)
+        self._side_streams: dict[int, _Stream] = {}  # by handle, which no two devices share
+        self._local = _Local()
+        self._lock = _thread.RLock()  # for streams that begin and end
         self._numbers = itertools.count(1)
         self._givers: weakref.WeakValueDictionary[int, ThreadScopes] = weakref.WeakValueDictionary()
+
+    @property
+    def is_in_callback(self) -> bool:
+        """Whether this thread runs a stream's callback, where any call of CUDA may fail or deadlock."""
+        return self._local.is_in_callback
+
+    @contextmanager
+    def callback(self) -> Iterator[None]:
+        self._local.is_in_callback = True
+        try:
+            yield
+        finally:
+            self._local.is_in_callback = False
 
     def queue(self, thread: ThreadScopes, device: str, handle: int, blocking: bool = False) -> int:
         """A stream's queue, when it is given no work."""
@@ -49,8 +88,13 @@ class CudaStreams:
         stream.latest = next(self._numbers)
         if stream.blocking:
             self._take_turn(thread, stream, [self._stream(thread, device, LEGACY)], "the default stream's turn")
-        elif handle in (LEGACY, LEGACY_BY_NAME) and (others := self._blocking.get(device)):
-            self._take_turn(thread, stream, list(others), "a blocking stream")
+        elif handle in (LEGACY, LEGACY_BY_NAME):
+            known = self._devices[device]
+            if known.blocking:
+                self._take_turn(thread, stream, list(known.blocking), "a blocking stream")
+            if (endings := known.endings) != known.endings_followed:
+                self.wait(thread, stream.queue, known.ended_blocking, "a blocking stream")
+                known.endings_followed = endings
         return stream.queue
 
     def signal(self, thread: ThreadScopes, queues: list[int], how: str, marker: int = 0) -> int:
@@ -73,28 +117,37 @@ class CudaStreams:
 
     def adopt(self, device: str, queue: int) -> None:
         """A library's private stream, such as a process group's. Synchronizing the device waits for it too."""
-        self._devices.setdefault(device, {})["private", queue] = _Stream(queue, blocking=False)
+        self._devices[device].streams["private", queue] = _Stream(queue, blocking=False)
 
     def queues(self, device: str) -> list[int]:
-        return [stream.queue for stream in list(self._devices.get(device, {}).values())]
+        return [stream.queue for stream in list(self._devices[device].streams.values())]
 
     def synchronize_device(self, thread: ThreadScopes, device: str, how: str) -> None:
         self.follow(thread, thread.queue, self.queues(device), how)
-        if marker := self._ended.get(device):
+        if marker := self._devices[device].ended:
             self.wait(thread, thread.queue, marker, how)
 
-    def forget(self, thread: ThreadScopes, device: str, handle: int) -> None:
-        """The stream is destroyed, and its handle may come back as another's. Its work still runs to the end."""
-        stream = self._devices.get(device, {}).pop(handle, None)
-        if stream is None:
-            return
-        self._ended[device] = self.signal(thread, [stream.queue], "a stream's end", self._ended.get(device, 0))
-        if stream.blocking:
-            self._blocking[device].remove(stream)
-            legacy = self._stream(thread, device, LEGACY)
-            self._take_turn(thread, legacy, [stream], "a blocking stream")
-            legacy.followed.pop(stream.queue, None)
-        self._recorder.emit(QueueEnd(stream.queue, self._recorder.now()))
+    def forget(self, thread: ThreadScopes, handle: int) -> None:
+        """The stream is destroyed, and its handle may come back as another's."""
+        with self._lock:
+            if (stream := self._side_streams.pop(handle, None)) is not None:
+                self._end(thread, handle, stream)
+
+    def _end(self, thread: ThreadScopes, key: object, stream: _Stream) -> None:
+        """Its work still runs to the end, and whatever would have waited for it still does."""
+        recorder = self._recorder
+        for known in list(self._devices.values()):
+            if known.streams.get(key) is not stream:
+                continue
+            known.ended = self.signal(thread, [stream.queue], "a stream's end", known.ended)
+            if stream.blocking:
+                known.ended_blocking = self.signal(thread, [stream.queue], "a stream's end", known.ended_blocking)
+                known.endings = next(self._numbers)
+                known.blocking.remove(stream)
+            del known.streams[key]
+            if legacy := known.streams.get(LEGACY):
+                legacy.followed.pop(stream.queue, None)
+        recorder.emit(QueueEnd(stream.queue, recorder.now()))
 
     def _take_turn(self, thread: ThreadScopes, stream: _Stream, others: list[_Stream], how: str) -> None:
         """Make a stream follow those of the others that have had work since it last did."""
@@ -109,17 +162,45 @@ class CudaStreams:
             stream.followed.update(ahead)
 
     def _stream(self, thread: ThreadScopes, device: str, handle: int, blocking: bool = False) -> _Stream:
-        streams = self._devices.get(device) or self._devices.setdefault(device, {})
-        is_default = handle in (LEGACY, LEGACY_BY_NAME)
-        key = LEGACY if is_default else (handle, thread.home) if handle == PER_THREAD else handle
-        if (stream := streams.get(key)) is not None:
+        if handle == PER_THREAD:
+            # Which worker gets a task is luck, so a task has a stream of its own, unless it asks where it is.
+            is_task = thread.queue != thread.home and not thread.knows_worker
+            return self._per_thread(thread, device, thread.queue if is_task else 0)
+        known, key = self._devices[device], LEGACY if handle == LEGACY_BY_NAME else handle
+        if (stream := known.streams.get(key)) is not None:
             return stream
-        queue = next(self._recorder.queue_ids)
-        name = "default stream" if is_default else "per-thread stream" if handle == PER_THREAD else "side stream"
-        if name == "side stream":
-            name += f" {1 + sum(isinstance(each, int) and each != LEGACY for each in list(streams))}"
-        self._recorder.emit(Queue(queue, "stream", f"{name} of {device}", self._recorder.now(), device=device))
-        stream = streams.setdefault(key, _Stream(queue, handle == PER_THREAD or (blocking and not is_default)))
-        if stream.blocking and stream.queue == queue:
-            self._blocking.setdefault(device, []).append(stream)
+        with self._lock:
+            if key in known.streams:
+                return known.streams[key]
+            if key == LEGACY:
+                return self._add(known, key, _Stream(self._announce("default stream", device), blocking=False))
+            # A bare handle names no device, so a library may give the current one for another's stream.
+            if key not in self._side_streams:
+                number = 1 + sum(isinstance(each, int) and each != LEGACY for each in list(known.streams))
+                self._side_streams[key] = _Stream(self._announce(f"side stream {number}", device), blocking)
+            return self._add(known, key, self._side_streams[key])
+
+    def _per_thread(self, thread: ThreadScopes, device: str, task: int) -> _Stream:
+        known, key = self._devices[device], (PER_THREAD, task or thread.home)
+        if (stream := known.streams.get(key)) is not None:
+            return stream
+        with self._lock:
+            for other_key, other in list(known.streams.items()):
+                if other.is_orphan:
+                    self._end(thread, other_key, other)
+        worker = self._per_thread(thread, device, 0).queue if task else 0
+        queue = self._announce("per-thread stream", device, worker)
+        if worker:
+            self.follow(thread, queue, [worker], "the worker's stream")
+        return self._add(known, key, _Stream(queue, blocking=True, owner=weakref.ref(thread), task=task))
+
+    def _announce(self, name: str, device: str, worker: int = 0) -> int:
+        recorder, queue = self._recorder, next(self._recorder.queue_ids)
+        recorder.emit(Queue(queue, "stream", f"{name} of {device}", recorder.now(), device=device, worker=worker))
+        return queue
+
+    def _add(self, known: _Device, key: object, stream: _Stream) -> _Stream:
+        if stream.blocking:
+            known.blocking.append(stream)
+        known.streams[key] = stream
         return stream

@@ -44,3 +44,14 @@ def test_a_turn_taken_while_another_thread_is_inside_its_hook(workers, mains, ra
             written.result(60)
             recorder.observe(read, whole)
     assert [each.family for each in recording.findings if each.severity != "note"] == ["unsynchronized"] * races
+
+
+def test_the_per_thread_streams_of_ended_threads_are_forgotten():
+    with diag.record():
+        recorder = Session.current.recorder
+        streams = CudaStreams.of(recorder)
+        for _ in range(20):
+            worker = threading.Thread(target=recorder.observe, args=(streams.submit, DEVICE, PER_THREAD))
+            worker.start()
+            worker.join(60)
+        assert len(streams.queues(DEVICE)) == 2  # the last one's, and the legacy stream

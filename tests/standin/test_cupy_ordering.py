@@ -1,5 +1,7 @@
 """Races between CuPy's streams, each beside the sync that removes it."""
 
+import threading
+
 import pytest
 from support import cited, serious
 
@@ -144,6 +146,59 @@ def test_each_thread_has_a_per_thread_stream_of_its_own(record_cupy, sync, races
 
 
 @pytest.mark.parametrize(
+    ("work", "races"),
+    [
+        ("x.fill(2)", True),
+        ("x.fill(2); cp.cuda.Stream.ptds.synchronize()", False),
+        ("per_worker.setdefault(threading.get_ident(), x).fill(2)", False),
+        ("scratch.append(cp.ones(4)) if not scratch else scratch[0].fill(2)", False),
+    ],
+)
+def test_tasks_do_not_share_a_per_thread_stream_by_luck(record_cupy, work, races):
+    program = f"""
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        per_worker, scratch = {{}}, []
+        def work():
+            with cp.cuda.Stream.ptds:
+                {work}
+        with ThreadPoolExecutor(2) as pool:
+            pool._adjust_thread_count()
+            pool._adjust_thread_count = lambda: None  # so that one worker gets both tasks
+            for turn in range(2):
+                pool.submit(work).result(60)
+        y.fill(1), x.fill(1)  # the legacy stream waits for them all
+    """
+    assert len(serious(record_cupy(program))) == races
+
+
+def test_a_bare_handle_may_be_that_of_another_devices_stream(record_cupy):
+    start = "with cp.cuda.Device(1), cp.cuda.Stream(non_blocking=True) as far: z = cp.ones(4)"
+    assert serious(record_cupy(start, "z.get()"))
+    assert not serious(record_cupy(start, "cp.cuda.runtime.streamSynchronize(far.ptr)", "z.get()"))
+
+
+def test_cupy_waits_for_the_stream_of_a_cuda_array_interface(record_cupy):
+    program = """
+        class Wrapper:
+            @property
+            def __cuda_array_interface__(self):
+                with {}:
+                    return x.__cuda_array_interface__
+        with side: x += 1
+        cp.asarray(Wrapper()) * 2
+    """
+    assert not serious(record_cupy(program.format("side")))
+    assert serious(record_cupy(program.format("other")))
+
+
+def test_a_declared_access_to_host_memory_is_on_no_stream(record_cupy):
+    assert not serious(
+        record_cupy("import diag; h = np.ones(4)", "diag.annotate.access('fill', writes=[h])", "h.sum()")
+    )
+
+
+@pytest.mark.parametrize(
     ("one", "another"),
     [
         ("x[:32] += 1", "x[32:] += 1"),
@@ -187,6 +242,47 @@ def test_a_callback_follows_its_stream(record_cupy):
     """
     assert not serious(record_cupy(program.format("side")))
     assert serious(record_cupy(program.format("other")))
+
+
+def test_a_callback_may_run_after_its_stream_was_given_more_work(record_cupy, monkeypatch):
+    import cupy
+
+    # On the stand-in a callback runs at once, so here the program runs each one late, as a driver may.
+    monkeypatch.setattr(cupy.cuda.stream._BaseStream, "launch_host_func", lambda stream, *call: stream.due.append(call))
+    program = """
+        import threading
+        host, totals, side.due = cupyx.zeros_pinned((64, 64), "float32"), np.zeros(1), []
+        def add_up(array):
+            totals[0] += array.sum()
+        def drive():
+            go.get(timeout=60)
+            for callback, argument in side.due:
+                callback(argument)
+        import _queue; go = _queue.SimpleQueue()
+        driver = threading.Thread(target=drive)
+        driver.start()
+        for turn in range(2):
+            x.get(side, out=host, blocking=False)
+            side.launch_host_func(add_up, host)
+            other.wait_event(side.record())
+        x.get(other, out=host, blocking=False)
+        go.put(None)
+        driver.join(60)
+    """
+    assert not serious(record_cupy(program))
+
+
+def test_diag_calls_no_cuda_in_a_callback(record_cupy, monkeypatch):
+    import cupy
+
+    askers, own = [], cupy.cuda.runtime.memGetInfo
+    monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", lambda: askers.append(threading.current_thread()) or own())
+    record_cupy(
+        "cp.ones(1 << 22)",
+        "side.launch_host_func(lambda size: (np.ones(size, 'u1') + 1).sum(), 1 << 26)",
+        "side.synchronize()",
+    )
+    assert set(askers) == {threading.main_thread()}
 
 
 def test_the_pool_reuses_a_block_that_another_stream_still_reads(record_cupy):

@@ -12,6 +12,22 @@ from diag.scenarios import Scenario
     [("skipgram", {}, {"no-buffer"}), ("sycl-forward", {"calls": 10}, {"missing-sync", "block-reused"})],
 )
 def test_only_the_bug_is_blamed(name, knobs, rules, device):
+    check(name, knobs, rules, device)
+
+
+def test_the_replay_of_a_second_borrow(monkeypatch):
+    monkeypatch.setattr("diag.scenarios.bilstm.program.ROUNDS", 2)
+    monkeypatch.setattr("diag.scenarios.bilstm.program.WINDOW", 2)
+    monkeypatch.setattr("diag.scenarios.bilstm.program.HELD_OUT", 32)
+    check("bilstm", {"workers": 2, "prefetch": 2}, {"second-borrow", "borrow-ended-elsewhere"}, "cuda")
+
+
+def test_the_replay_of_a_ring_on_two_devices(monkeypatch):
+    monkeypatch.setattr("diag.scenarios.parallel_wrapper.network.STEPS", 2)
+    check("parallel-wrapper", {"workers": 2, "prefetch": 4}, {"recycled-generation"}, "cuda")
+
+
+def check(name, knobs, rules, device):
     for variant, expected in (("bug", rules), ("fixed", set())):
         recording = Scenario(name).replay(variant, device, **knobs).recording
         assert {finding.rule for finding in serious(recording)} == expected

@@ -10,7 +10,21 @@ from support import events_of, serious
 
 import diag
 from diag.errors import DiagError
-from diag.trace.events import Transfer
+from diag.trace.events import Queue, Signal, Transfer, Wait
+
+MAY_WAIT = [
+    *(f"x.masked_fill(mask, {value})" for value in ("one", "host", "1")),
+    *(f"x.index_fill(0, at, {value})" for value in ("one", "1")),
+    *(f"x.fill_({value})" for value in ("one", "far", "host")),
+    *(f"x.__setitem__({key}, {value})" for key in ("0", "at") for value in ("one", "host")),
+    *(f"torch.where(mask, x, {value})" for value in ("one", "host", "0.0")),
+    *(f"torch.linspace({end}, 2, 3, device='cuda')" for end in ("one", "1")),
+    "torch.histc(x)",
+    "torch.histc(x, min=0, max=1)",
+    "torch.cov(m)",
+    "x * host",
+    "x.to(1)",
+]
 
 
 @pytest.fixture
@@ -99,6 +113,57 @@ def test_recording_adds_no_sync():
             model(x).relu().sum().backward()
             model.load_state_dict(model.state_dict())
     assert host_blocks() == before
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_op_counts_as_a_host_wait_if_torch_makes_one(mode):
+    host_blocks = ctypes.CDLL("libcuda.so.1").standin_host_blocks
+    x, one, at = torch.ones(8).cuda(), torch.tensor(1.0).cuda(), torch.zeros(2, dtype=torch.long).cuda()
+    names = {"torch": torch, "x": x, "one": one, "at": at, "mask": x > 0, "m": torch.eye(4).cuda()}
+    names |= {"far": one.to(1), "host": torch.tensor(1.0)}
+    made, counted = {}, {}
+    with diag.record() as recording, mode():
+        for call in MAY_WAIT:
+            before = host_blocks()
+            eval(call, names)
+            made[call] = host_blocks() > before
+            torch.cuda.Event().record()  # parts this call's events from the next one's
+    calls = iter(MAY_WAIT)
+    waited, (host, *_) = False, events_of(recording, Queue)
+    for event in events_of(recording, Signal | Wait):
+        if isinstance(event, Wait):
+            waited |= event.queue == host.id
+        elif event.how == "an event's record":
+            counted[next(calls)], waited = waited, False
+    assert counted == made and 0 < sum(made.values()) < len(made)
+
+
+def test_what_nccl_fills_for_data_parallel_is_not_unwritten(record_script, monkeypatch):
+    monkeypatch.setattr(torch._C, "_nccl_reduce", lambda *arguments: None)  # the stand-in has no NCCL
+    recording = record_script(
+        """
+        import torch
+        total = torch.nn.parallel.comm.reduce_add([torch.ones(64, device=index) for index in (0, 1)])
+        (total * 2).sum().item()
+        """
+    )
+    assert not recording.findings
+
+
+def test_the_driver_is_not_asked_in_a_forked_child(record_script, monkeypatch):
+    torch.ones(256).pin_memory().cuda()
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    asked = []
+    monkeypatch.setattr(torch.Tensor, "is_pinned", asked.append)
+    record_script("import torch; torch.ones(256).numpy()")
+    assert not asked
+
+
+def test_no_context_is_made_on_a_device_that_has_no_tensor(record_script, monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: asked.append(index) or (1 << 30, 1 << 34))
+    record_script("import torch; x = torch.ones(4, device=1); torch.Event().record()")
+    assert set(asked) == {1}
 
 
 def test_stopping_restores_the_built_in_classes():

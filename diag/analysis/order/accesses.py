@@ -26,6 +26,11 @@ class Actor:
         return self.queue.kind == "collective"
 
     @property
+    def is_callback(self) -> bool:
+        """A task that has a place in a device's stream. Its queue begins as it is given that place."""
+        return self.queue.kind == "task" and self.queue.device != "cpu"
+
+    @property
     def worker(self) -> int:
         return self.queue.worker or self.queue.id
 

@@ -138,6 +138,10 @@ class Races(Rule):
         return access.actor.is_host or thread not in self._actors or self._order.precedes(access.stamp, thread)
 
     def _unseen_sync(self, earlier: Access, later: Access) -> str:
+        for one, other in ((earlier, later), (later, earlier)):
+            # Work that follows a callback may be written before it, and so cannot be made to wait for it.
+            if one.actor.is_callback and other.op.time >= one.actor.queue.time:
+                return "the callback's place in its stream"
         ones, others = earlier.thread.unseen, later.thread.unseen
         if not (ones or others) or earlier.thread is later.thread or not self._is_finished(earlier):
             return ""
@@ -163,9 +167,8 @@ class Races(Rule):
 
 
 def _is_kept_apart(history: History, earlier: Access, later: Access) -> bool:
-    if not (earlier.actor.is_host and later.actor.is_host):
-        return False
-    if earlier.in_backward and later.in_backward:
+    if earlier.actor.is_host and later.actor.is_host and earlier.in_backward and later.in_backward:
         return True  # autograd adds up gradients under a lock of its own
-    # Tasks that meet only on the worker that made the buffer: its scratch space.
-    return history.maker is not None and history.maker.worker == earlier.actor.worker == later.actor.worker
+    # Tasks, or their per-thread streams, that meet only on the worker that made the buffer: its scratch space.
+    is_one_worker = earlier.actor is not later.actor and earlier.actor.worker == later.actor.worker
+    return is_one_worker and history.maker is not None and history.maker.worker == earlier.thread.worker

@@ -206,6 +206,7 @@ class Allocation:
 
     def _on_interface(self, thread: ThreadScopes, result: object, array: Any) -> None:
         self._escape(thread, array, "the CUDA array interface")
+        self._streams.exported(thread)
 
     def _on_dlpack(self, thread: ThreadScopes, result: object, array: Any, **options: object) -> None:
         self._escape(thread, array, "DLPack")

@@ -43,4 +43,4 @@ class CupyInspector(Inspector):
         return self._blocks.region(thread, array)
 
     def queue(self, thread: ThreadScopes, array: Any) -> int:
-        return self._streams.queue_for_work(thread, place_of())
+        return self._streams.queue_for_work(thread, place_of()) if self.knows(type(array)) else 0

@@ -12,6 +12,7 @@ from cupy.cuda import get_current_stream, memory, runtime
 from diag.capture.buffers import Buffer
 from diag.capture.probe import Probe
 from diag.capture.recorder import Recorder
+from diag.hooks.cuda_streams import CudaStreams
 from diag.hooks.cupy.blocks import device_name
 from diag.trace.device_events import Reserved
 from diag.trace.footprint_events import Occasion, Pool, Segment
@@ -30,6 +31,7 @@ class Pools(Probe):
         self.is_handing_out = False  # a pool has a block in use that is not yet recorded
         self._is_reading_due = False
         self._recorder = recorder
+        self._streams = CudaStreams.of(recorder)
         self._pools: weakref.WeakKeyDictionary[Any, _Taken] = weakref.WeakKeyDictionary()
         self._pinned: dict[int, tuple[int, int, Buffer]] = {}  # by address: the block's size, what was asked, by whom
         self._had_pinned = False
@@ -67,6 +69,8 @@ class Pools(Probe):
             self._recorder.fault(error)
 
     def read_all(self, occasion: Occasion) -> None:
+        if self._streams.is_in_callback:
+            return
         failed = (
             int(each.partition(":")[2]) for each in list(self._recorder.failures.devices) if each.startswith("cuda")
         )
@@ -139,7 +143,7 @@ class Pools(Probe):
 
 def _driver_figures(number: int) -> tuple[int | None, int | None]:
     """Only for the current device, since switching back could start a context, and never during a graph's capture."""
-    with contextlib.suppress(runtime.CUDARuntimeError):
+    with contextlib.suppress(RuntimeError):  # which is also what a capture that has failed raises
         if runtime.getDevice() == number and not get_current_stream().is_capturing():
             free, total = runtime.memGetInfo()
             return total - free, total

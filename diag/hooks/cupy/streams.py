@@ -17,9 +17,10 @@ from diag.hooks.cupy.blocks import Blocks, device_name
 from diag.hooks.cupy.patching import Patcher, caller, mentions
 from diag.hooks.frames import hide_frame
 from diag.hooks.watching import Call, watch
-from diag.trace.events import Forget, Region
+from diag.trace.events import Forget, Queue, QueueEnd, Region
 
 GRAPH_GAP = "The replays of a CUDA graph are not checked."
+CALLBACK = "a stream's callback"
 RUNTIME_MODULES = (runtime, cupy.cuda.runtime)
 
 
@@ -126,6 +127,11 @@ class Streams:
     def synchronize(self, thread: ThreadScopes, place: Place, how: str) -> None:
         self.follow(thread, thread.queue, self.queue_for_work(thread, place), how)
 
+    def exported(self, thread: ThreadScopes) -> None:
+        """An array's CUDA interface names the current stream. If CuPy itself is asking, it then waits for that."""
+        if self.local.held_back is not None and cupy._util.CUDA_ARRAY_INTERFACE_SYNC:
+            self.synchronize(thread, place_of(), "the CUDA array interface")
+
     def _is_blocking(self, place: Place) -> bool:
         if place.handle <= PER_THREAD:
             return False  # the registry knows the reserved handles
@@ -136,7 +142,7 @@ class Streams:
     def _on_new_stream(self, thread: ThreadScopes, _: None, stream: Any, /, *args: object, **kwargs: object) -> None:
         if stream.ptr > PER_THREAD:
             self._blocking.pop(stream.ptr, None)
-            self._queues.forget(thread, *place_of(stream))  # a destroyed stream may have had this handle
+            self._queues.forget(thread, stream.ptr)  # a destroyed stream may have had this handle
             # Now, or torch could meet it first and take it for one of its own, which never block.
             self._queues.queue(thread, *place_of(stream), self._is_blocking(place_of(stream)))
 
@@ -195,36 +201,47 @@ class Streams:
         watch(self._patcher.hook, owner, "done", polled)
 
     def _with_ordered_callback(self, enqueue: Callable[..., None]) -> Callable[..., None]:
-        """A callback runs on a thread of the driver's, in its stream's order."""
-        observe, queues = self._recorder.observe, self._queues
-
-        def mark(thread: ThreadScopes, stream: Any) -> tuple[int, int] | None:
-            queue = self.queue_for_work(thread, place_of(stream))
-            return (queue, queues.signal(thread, [queue, thread.queue], "a stream's callback")) if queue else None
-
-        def begin(thread: ThreadScopes, marker: int) -> None:
-            queues.wait(thread, thread.queue, marker, "a stream's callback")
-            self._recorder.emit(Forget(marker))
-
         @functools.wraps(enqueue)
         def enqueue_watched(stream: Any, callback: Callable[..., object], arg: object) -> None:
-            marked: Any = self._patcher.record("callback", mark, stream)
-
-            def run(*arguments: object) -> None:
-                queue, marker = marked
-                observe(begin, marker)
-                try:
-                    callback(*arguments)
-                finally:
-                    observe(lambda thread: self.follow(thread, queue, thread.queue, "a stream's callback"))
-
+            queues: Any = self._patcher.record("callback", self._on_callback, stream)
             try:
-                enqueue(stream, run if marked else callback, arg)
+                enqueue(stream, functools.partial(self._call_back, queues, callback), arg)
             except BaseException as error:
                 hide_frame(error)
                 raise
 
         return enqueue_watched
+
+    def _on_callback(self, thread: ThreadScopes, stream: Any) -> tuple[int, int] | None:
+        """A callback is a task that has its place in a stream. The result is the queues of the two."""
+        recorder, place = self._recorder, place_of(stream)
+        if not (queue := self.queue_for_work(thread, place)):
+            return None
+        task = next(recorder.queue_ids)
+        recorder.emit(Queue(task, "task", CALLBACK, recorder.now(), device=place.device, site=thread.site))
+        self._queues.follow(thread, task, [queue, thread.queue], CALLBACK)
+        return task, queue
+
+    def _call_back(self, queues: tuple[int, int] | None, callback: Callable[..., object], *arguments: object) -> None:
+        """This runs on a thread of the driver's, perhaps after the stream was given more work."""
+        recorder = self._recorder
+        thread: Any = queues and recorder.observe(self._begin_callback, *queues)
+        try:
+            with self._queues.callback():
+                callback(*arguments)
+        finally:
+            if queues and thread:
+                thread.queue = thread.home
+                recorder.observe(self._end_callback, *queues)
+
+    def _begin_callback(self, thread: ThreadScopes, task: int, stream: int) -> ThreadScopes:
+        self.follow(thread, task, stream, CALLBACK)  # for its earlier callbacks, which had not run when this was given
+        thread.queue = task
+        return thread
+
+    def _end_callback(self, thread: ThreadScopes, task: int, stream: int) -> None:
+        self.follow(thread, stream, task, CALLBACK)
+        self._recorder.emit(QueueEnd(task, self._recorder.now()))
 
 
 def _is_capturing(place: Place) -> bool:

@@ -85,7 +85,8 @@ class Usm(Inspector):
         region = self.span(thread, array, op, array.nbytes)
         if fresh:
             buffer = self.buffer(thread, array, Birth(op))
-            region.view = buffer.view_count = buffer.view_count + 1
+            region.view = max(buffer.view_count, 1)  # 0 is that of every plain span
+            buffer.view_count = region.view + 1
         return region
 
     def hidden_references(self, owner: Any) -> Iterator[Reference]:

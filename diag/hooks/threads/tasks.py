@@ -121,7 +121,7 @@ class Tasks:
             prepared = syncs.signal(Marker(), "initializer") if ticket.initialized else None
             queue = next(recorder.queue_ids)
             recorder.emit(Queue(queue, "task", ticket.reach.name, recorder.now(), site=ticket.site, worker=scopes.home))
-            scopes.queue = queue
+            scopes.queue, scopes.knows_worker = queue, ticket.reach.knows_worker
             syncs.wait(prepared, "initializer")
             if ticket.reach.knows_worker:
                 syncs.wait(self._life().done, "the worker's earlier tasks")

@@ -6,7 +6,7 @@ import torch
 
 from diag.hooks.base import Hook
 from diag.hooks.frames import hide_frame
-from diag.hooks.torch import cuda_scalars
+from diag.hooks.torch import cuda_nccl, cuda_scalars
 from diag.hooks.torch.cuda_backend import Backend, RealDevices
 from diag.hooks.torch.cuda_backward import BackwardOrder
 from diag.hooks.torch.cuda_ops import DeviceOps, StreamInspector, StreamPlacement
@@ -52,6 +52,7 @@ class CudaHook(Hook):
         pool.install()
         Syncs(self, backend, backward).install()
         cuda_scalars.install(self, torch_hook.storages)
+        cuda_nccl.install(self, torch_hook.storages)
         self.recorder.inspectors.append(StreamInspector(backend))
 
         def follow_ops() -> None:
@@ -59,7 +60,7 @@ class CudaHook(Hook):
                 torch_hook.storages.placement = StreamPlacement(backend, backward)
                 torch_hook.mode.observers.append(ops)
 
-        if self._emulator is not None or backend.module._initialized:
+        if self._emulator is not None or backend.is_started:
             follow_ops()
         else:  # until the program starts the device, its ops can take the fast path
             self._before_start(kind, follow_ops)

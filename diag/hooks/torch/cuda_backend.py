@@ -11,10 +11,6 @@ from diag.hooks.cuda_streams import CudaStreams
 HOST = "cpu"
 
 
-def names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 class Devices(Protocol):
     def device_of(self, tensor: torch.Tensor) -> str: ...
 
@@ -41,8 +37,13 @@ class Backend:
         self.devices = devices
         self.module: Any = getattr(torch, kind)
         self.streams = CudaStreams.of(recorder)
-        self.used: dict[str, int] = {}  # each device that torch has given work to, and its index
+        self.used: dict[str, int] = {}  # each device that has a tensor, and so a context; and its index
         self.captured: set[int] | None = None  # the queues that a graph is being captured from
+
+    @property
+    def is_started(self) -> bool:
+        """False in a forked child too, where the driver refuses even a question about a host pointer."""
+        return bool(self.module.is_initialized())
 
     def owns(self, device: str) -> bool:
         return device.startswith(self.kind)
@@ -58,8 +59,8 @@ class Backend:
 
     def queue_of(self, thread: ThreadScopes, stream: Any) -> int:
         """Likewise for any of torch's stream objects; 0 for another kind of device's."""
-        if stream is None:
-            return self.current_queue(thread, self.name(None))
+        if stream is None:  # not by `current_queue`: a device that counts as used is asked for its free memory
+            stream = self.module.current_stream()
         if stream.device.type != self.kind:
             return 0
         own = self.module.Stream(

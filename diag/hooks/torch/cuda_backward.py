@@ -119,7 +119,7 @@ class BackwardOrder:
         self._node.own_choice = self._backend.queue_of(thread, stream)
 
     def _begin(self, thread: ThreadScopes) -> _Pass | None:
-        if not self._backend.module._initialized:
+        if not self._backend.is_started:
             return None
         self.reach(thread)
         self.run_on_current(thread)

@@ -9,27 +9,33 @@ from diag.capture.inspector import Inspector
 from diag.capture.scopes import ThreadScopes
 from diag.hooks.rewriting.compiler import is_rewritten
 from diag.hooks.torch.callers import calling_frame
-from diag.hooks.torch.cuda_backend import HOST, Backend, names
+from diag.hooks.torch.cuda_backend import HOST, Backend
 from diag.hooks.torch.cuda_backward import BackwardOrder
 from diag.hooks.torch.cuda_pool import PoolWatch
 from diag.hooks.torch.dispatch import Call, OpObserver
-from diag.hooks.torch.effects import tensors_in
+from diag.hooks.torch.effects import names_in, tensors_in
 from diag.hooks.torch.storages import Placement
 from diag.hooks.uploads import Uploads
 from diag.trace.device_events import Guard
 from diag.trace.events import Region, Transfer
 
 _C: Any = torch._C
-_FETCH_SCALAR = names("_local_scalar_dense item is_nonzero equal allclose")
+_FETCH_SCALAR = names_in("_local_scalar_dense item is_nonzero equal allclose")
 # The host needs a value from the device, for the shape of the result or to check it.
-_WAIT = names(
+_WAIT = names_in(
     "nonzero nonzero_numpy argwhere masked_select masked_select_backward _unique _unique2 unique_dim "
     "unique_consecutive unique_dim_consecutive bincount _linalg_check_errors linalg_inv linalg_solve linalg_cholesky "
     "linalg_lstsq _linalg_eigh linalg_eigh linalg_eig _linalg_svd linalg_svd linalg_pinv _ctc_loss ctc_loss "
     "_to_sparse _to_sparse_csr to_sparse _coalesce inverse pinverse cholesky svd linalg_eigvalsh linalg_eigvals "
-    "linalg_svdvals linalg_matrix_rank linalg_lu_factor linalg_tensorinv linalg_tensorsolve"
+    "linalg_svdvals linalg_matrix_rank linalg_lu_factor linalg_tensorinv linalg_tensorsolve linalg_matrix_exp "
+    "linalg_cond cov corrcoef"
 )
-_TAKE_INDICES = names("index index_put index_put_ _index_put_impl_")
+# These fetch the value of a scalar operand that is given as a tensor.
+_SCALAR_OPERANDS = {
+    **dict.fromkeys(names_in("masked_fill masked_fill_ index_fill index_fill_"), ("value",)),
+    **dict.fromkeys(names_in("linspace logspace"), ("start", "end")),
+}
+_TAKE_INDICES = names_in("index index_put index_put_ _index_put_impl_")
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -53,7 +59,7 @@ class DeviceOps(OpObserver):
 
     def finished(self, thread: ThreadScopes, call: Call) -> None:
         backend, name = self._backend, call.effects.name
-        if call.queue or not backend.module._initialized:
+        if call.queue or not backend.is_started:
             return
         seen = [*((touch.tensor, region) for touch, region in call.touches), *call.results]
         devices = {region.buffer: self._device_of(tensor) for tensor, region in seen}
@@ -69,19 +75,14 @@ class DeviceOps(OpObserver):
         if not call.reads and not call.writes:
             return
         copies = [each for each in _copies(call) if self._device_of(each.source) != self._device_of(each.target)]
-        call.queue = queue = backend.current_queue(thread, device)
-        self._backward.run_on(thread, queue, call)
+        call.queue = backend.current_queue(thread, device)
+        self._backward.run_on(thread, call.queue, call)
         self._pool.sample_now_and_then(device)
-        if copies:
-            self._copy(thread, call, copies, devices)
-            return
-        fetches = name in _FETCH_SCALAR or (name == "fill_" and self._device_of(call.args[0]) == HOST)
-        # A host operand, such as a scalar or a list of lengths, is read before the call returns.
-        self._split_off_host(thread, call, devices)
-        if fetches:
-            self._transfer(thread, queue, (device, HOST), seen[0][0].element_size())
-        if fetches or name in _WAIT or self._waits_for_operands(call):
-            self._pending[thread.queue] = [thread.queue], queue
+        waiters = self._join_devices(thread, call, copies, devices) if len(set(devices.values())) > 1 else []
+        if self._copy(thread, call, copies, devices) if copies else self._compute(thread, call, device, devices):
+            waiters.append(thread.queue)
+        if waiters:
+            self._pending[thread.queue] = waiters, call.queue
 
     def recorded(self, thread: ThreadScopes, call: Call) -> None:
         if self._pending and (pending := self._pending.pop(thread.queue, None)):
@@ -99,18 +100,48 @@ class DeviceOps(OpObserver):
         self._recorder.op(thread, "tensor", [], [region], queue)
         self._backend.wait_on_host(thread, queue, "tensor")
 
-    def _copy(self, thread: ThreadScopes, call: Call, copies: list[_Copy], devices: dict[int, str]) -> None:
+    def _join_devices(
+        self, thread: ThreadScopes, call: Call, copies: list[_Copy], devices: dict[int, str]
+    ) -> list[int]:
+        """An op on several devices runs on one's stream, after the others. The result is those, which then wait for it.
+
+        That is what a copy does. A `_foreach` op runs on each device alone, so it gets more order than it has.
+        """
+        backend = self._backend
+        sources = [self._device_of(each.source) for each in copies]
+        touched = [devices.get(region.buffer, HOST) for region in (*call.reads, *call.writes)]
+        involved = list(filter(backend.owns, dict.fromkeys((*sources, *touched))))
+        if len(involved) < 2:
+            return []
+        call.queue, *others = (backend.current_queue(thread, device) for device in involved)
+        backend.streams.follow(thread, call.queue, others, "a copy between devices" if copies else call.effects.name)
+        return others
+
+    def _compute(self, thread: ThreadScopes, call: Call, device: str, devices: dict[int, str]) -> bool:
+        """Record an op that is no copy between devices. The result is whether the host waits for it."""
+        name, args = call.effects.name, call.args
+        # A host operand, such as a scalar or a list of lengths, is read before the call returns.
+        self._split_off_host(thread, call, devices)
+        if name == "fill_" and isinstance(args[1], torch.Tensor):
+            source = self._device_of(args[1])
+            if source not in (HOST, self._device_of(args[0])):
+                self._transfer(thread, call.queue, (source, HOST), args[1].element_size())
+                return True
+        if name in _FETCH_SCALAR:
+            self._transfer(thread, call.queue, (device, HOST), args[0].element_size())
+            return True
+        return name in _WAIT or self._waits_for_operands(call)
+
+    def _copy(self, thread: ThreadScopes, call: Call, copies: list[_Copy], devices: dict[int, str]) -> bool:
+        """The result is whether the host waits for it."""
         backend, (source, target) = self._backend, copies[0]
         ends = self._device_of(source), self._device_of(target)
         nbytes = sum(each.target.numel() * each.target.element_size() for each in copies)
         blocking = not call.argument("non_blocking")
         if HOST not in ends:
-            if all(map(backend.owns, ends)):  # it runs on the source's stream, between two waits with the target's
-                call.queue, other = (backend.current_queue(thread, end) for end in ends)
-                backend.streams.follow(thread, call.queue, [other], "a copy between devices")
-                self._pending[thread.queue] = [other], call.queue
+            if all(map(backend.owns, ends)):
                 self._transfer(thread, call.queue, ends, nbytes, blocking)
-            return
+            return False
         is_upload = ends[0] == HOST
         sides = [(each.source, each.target) if is_upload else (each.target, each.source) for each in copies]
         pinned = all(backend.devices.is_pinned(on_host) for on_host, _ in sides)
@@ -119,9 +150,10 @@ class DeviceOps(OpObserver):
             self._uploads.announce(_C.TensorBase.const_data_ptr(source), source.nbytes)
         self._transfer(thread, call.queue, ends, nbytes, blocking, pinned)
         if blocking or not (is_upload or is_direct):  # a download to pageable memory returns only when it is done
-            self._pending[thread.queue] = [thread.queue], call.queue
-        elif not is_direct:  # an upload from it returns when the source is staged
+            return True
+        if not is_direct:  # an upload from it returns when the source is staged
             self._split_off_host(thread, call, devices)
+        return False
 
     def _split_off_host(self, thread: ThreadScopes, call: Call, devices: dict[int, str]) -> None:
         if HOST not in devices.values():
@@ -141,8 +173,17 @@ class DeviceOps(OpObserver):
             return call.argument("output_size") is None and isinstance(call.argument("repeats"), torch.Tensor)
         if name == "one_hot":  # under inference mode, where the op is not taken apart
             return call.argument("num_classes") in (None, -1)
+        if name == "linalg_matrix_power":  # likewise
+            return bool(call.argument("n") < 0)
+        if name == "histc":
+            return bool(call.argument("min") == call.argument("max"))
+        if name == "where":  # it uploads a host scalar, where other ops pass one to the kernel
+            return len(call.args) == 1 or any(self._device_of(each) == HOST for each in tensors_in(call.args))
+        if name in _SCALAR_OPERANDS:
+            scalars = tensors_in([call.argument(each) for each in _SCALAR_OPERANDS[name]])
+            return any(self._device_of(each) != HOST for each in scalars)
         if name not in _TAKE_INDICES:
-            return name == "where" and len(call.args) == 1
+            return False
         indices, values = tensors_in(call.args[1]), tensors_in(call.args[2:3])
         masks = [index for index in indices if index.dtype in _MASKS]
         if len(masks) == len(indices) == 1 and values and values[0].numel() == 1 and self._device_of(values[0]) == HOST:

@@ -68,7 +68,7 @@ class PoolWatch(Probe):
 
     def _read_all(self, occasion: Occasion) -> None:
         backend = self._backend
-        if not backend.module._initialized:
+        if not backend.is_started or backend.streams.is_in_callback:
             return
         for device in filter(backend.owns, list(self._recorder.failures.devices)):
             backend.used.setdefault(device, int(device.partition(":")[2]))

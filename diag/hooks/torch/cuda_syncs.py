@@ -116,7 +116,7 @@ class Syncs:
             self._backend.wait_on_host(thread, queue, "query" if is_done else "synchronize")
 
     def _device_done(self, thread: ThreadScopes, result: None, index: int | None = None) -> None:
-        if self._backend.module._initialized:
+        if self._backend.is_started:
             self._streams.synchronize_device(thread, self._backend.name(index), "synchronize")
 
     def _capture_began(self, thread: ThreadScopes, *args: object, **kwargs: object) -> None:

@@ -70,6 +70,10 @@ ORDERED = {
         "import time\nevent = first.memcpy_async(host, x.data, n)\n"
         "while event.execution_status != dpctl.event_status_type.complete: time.sleep(0.001)\nhost[0]"
     ),
+    "a timer's reading": (
+        "timed = dpctl.SyclQueue(first.sycl_context, first.sycl_device, property='enable_profiling')\n"
+        "timed.memcpy_async(host, x.data, n).profiling_info_end\nhost[0]"
+    ),
     "a chain of events": "a = first.memcpy_async(spare, x.data, n)\nsecond.memcpy_async(host, spare, n, [a]).wait()",
     "a queue in order": "in_order.memcpy_async(spare, x.data, n)\nin_order.memcpy(host, spare, n)\nhost[0]",
     "a copy given to the manager": (
