@@ -5,7 +5,6 @@ if no other thread is in a call that drops, and no bytecode runs from that look 
 iterators of compiled functions.
 """
 
-import functools
 import operator
 import sys
 import threading
@@ -26,6 +25,7 @@ _DROP_SAVED = frozenset({"run_backward", "register_hooks"})
 _DROP_GRADIENT = frozenset({"run_backward", "grad", "setattr", "delattr", "__setattr__", "__delattr__"})
 _DROP_GRAPH = frozenset({"detach_"})
 _data, _offset = operator.attrgetter("data"), operator.attrgetter("f_lasti")
+_saved_names: dict[type, list[str]] = {}
 
 
 def field(name: str) -> Any:
@@ -33,17 +33,21 @@ def field(name: str) -> Any:
     return vars(_C.TensorBase)[name].__get__
 
 
-@functools.lru_cache(maxsize=1024)
-def saved_names(kind: object) -> list[str]:
+def saved_names(node: object) -> list[str]:
     """Not `_saved_*`, which would run checkpointed code again, and raises after an optimizer step."""
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    kind = type(node)
+    if issubclass(kind, _C._FunctionBase):  # the program's own class is not kept: its methods may hold tensors
+        return ["_raw_saved_tensors"]
+    if kind not in _saved_names:
+        _saved_names[kind] = [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    return _saved_names[kind]
 
 
 def saved_tensors(node: Any) -> Iterator[tuple[str, object]]:
     """Each with its path from the node. Under saved-tensor hooks, it is whatever they packed."""
     if _device_threads_may_drop():
         return
-    for name in saved_names(node.__class__):
+    for name in saved_names(node):
         try:
             for saved in _undisturbed(map(getattr, [node], [name]), _DROP_SAVED):
                 if isinstance(saved, tuple):

@@ -1,6 +1,7 @@
 """Puts the parts of the torch hook together."""
 
 import threading
+from contextlib import suppress
 
 import torch
 
@@ -61,7 +62,8 @@ def _take_in_older_tensors(inspector: TorchInspector) -> None:
     """Those that only a graph holds are taken in later, when an op or a holder search meets them."""
     with inspector.searching():
         for each in instances_of(torch.Tensor):
-            inspector.memory(each)
-            for reference in inspector.hidden_references(each):
-                if reference.kind == "gradient" and reference.target is not None:
-                    inspector.memory(reference.target)
+            with suppress(Exception):  # a subclass that is half built may not know its parts
+                inspector.memory(each)
+                for reference in inspector.hidden_references(each):
+                    if reference.kind == "gradient" and reference.target is not None:
+                        inspector.memory(reference.target)

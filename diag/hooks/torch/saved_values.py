@@ -152,7 +152,7 @@ def _fingerprint(buffer: Buffer, window: Window) -> int:
 def _has_saved(node: Any, tensor: torch.Tensor) -> bool:
     """Whether the node saved this memory; it also reads gradients, and whatever its hooks read."""
     storage = tensor.untyped_storage()
-    for name in saved_names(node.__class__):
+    for name in saved_names(node):
         try:
             # The node is running on this thread, and is released only after that.
             saved = getattr(node, name)

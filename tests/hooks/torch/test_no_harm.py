@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import diag
+from diag.hooks.torch.holders import TorchInspector
 from diag.trace.events import Alloc, Op
 
 EXTENSION = torch.library.Library("no_harm", "FRAGMENT")
@@ -284,3 +285,27 @@ def test_a_watched_method_can_be_sent_to_a_worker():
     with diag.record():
         sent = pickle.dumps(torch.Tensor.tolist)
     assert pickle.loads(sent)(torch.ones(1)) == [1]
+
+
+def test_an_older_tensor_that_is_half_built_does_not_stop_the_hook():
+    class Wrapper(torch.Tensor):
+        def __tensor_flatten__(self):
+            return ["not_yet_set"], None
+
+    older = torch.ones(2).as_subclass(Wrapper)
+    with diag.record() as recording:
+        torch.ones(2).neg()
+        del older
+    assert "neg" in [op.name for op in events_of(recording, Op)]
+
+
+def test_a_custom_functions_class_is_not_kept_by_a_search():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+
+    node = Double.apply(torch.ones(2, requires_grad=True)).grad_fn
+    assert list(TorchInspector(None, None).hidden_references(node))
+    kind = weakref.ref(Double)
+    del node, Double
+    gc.collect()
+    assert kind() is None
