@@ -28,7 +28,8 @@ UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_
 # Under any dispatch mode torch takes another formula for these, which differs in the last digits.
 ROUNDED_DIFFERENTLY = {"prod", "masked.prod", "linalg.svdvals", "linalg.eigvalsh"}
 ROUNDED_DIFFERENTLY |= {"linalg.norm", "linalg.matrix_norm", "linalg.cond", "norm.nuc"}  # through svdvals
-ROUNDED_DIFFERENTLY |= {"linalg.lstsq"}  # its default driver differs so from call to call, with no mode
+# Its default driver differs so from call to call, with no mode.
+ROUNDED_DIFFERENTLY |= {"linalg.lstsq", "linalg.lstsq.grad_oriented"}
 # These do write, but on torch's samples what they write is what was there.
 WRITE_THE_SAME_VALUES = {"conj_physical in place", "nan_to_num in place"}
 
