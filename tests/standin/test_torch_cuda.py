@@ -104,6 +104,31 @@ def test_a_capture_is_left_undisturbed_and_replays_are_disclosed(record_script, 
     assert not serious(recording) and "Replays of CUDA graphs are not checked" in str(recording)
 
 
+@pytest.mark.parametrize(("block", "is_idle"), [("torch.cuda.graph(graph)", False), ("torch.no_grad()", True)])
+def test_what_a_graph_reads_is_not_said_to_be_idle(record_script, block, is_idle):
+    recording = record_script(
+        f"""
+        import torch
+        def main():
+            static, graph = torch.ones(1 << 24, device="cuda"), torch.cuda.CUDAGraph()
+            with {block}:
+                total = static.sum()
+            (torch.ones(1 << 25, device="cuda") * total).sum().item()
+        main()
+        """
+    )
+    assert any(each.rule == "idle-at-peak" and "static" in each.message for each in recording.findings) == is_idle
+
+
+def test_an_allocator_with_no_counters_costs_only_those(record_script, monkeypatch):
+    def refuse(device):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
+
+    monkeypatch.setattr(torch._C, "_cuda_memoryStats", refuse)
+    recording = record_script(programs.PAIRS["offset views"].filled(""))
+    assert [each.rule for each in serious(recording)] == [programs.RACE] and "has no counters" in str(recording)
+
+
 def test_recording_adds_no_sync():
     host_blocks = ctypes.CDLL("libcuda.so.1").standin_host_blocks
     model, x = torch.nn.Linear(8, 8).cuda(), torch.ones(8, 8, device="cuda")

@@ -79,8 +79,14 @@ class PoolWatch(Probe):
 
     def _read(self, device: str, occasion: Occasion) -> None:
         recorder, module, index = self._recorder, self._backend.module, self._backend.used[device]
-        stats = module.memory_stats_as_nested_dict(index)
-        reserved, in_use = (stats[name]["all"]["current"] for name in ("reserved_bytes", "active_bytes"))
+        try:
+            stats = module.memory_stats_as_nested_dict(index)
+            reserved, in_use = (stats[name]["all"]["current"] for name in ("reserved_bytes", "active_bytes"))
+        except _MISSING:  # a pluggable allocator, such as RMM's
+            if device not in self._reserved:
+                self._reserved[device] = 0
+                recorder.gap(f"torch's allocator for {device} has no counters, so its reserved memory is not known.")
+            return
         stuck = (
             stats["inactive_split_bytes"]["all"]["current"]
             if self._is_real and "inactive_split_bytes" in stats
