@@ -137,6 +137,30 @@ def test_kept_memory_is_what_a_trim_returns(on_thread):
     assert kept - heap.kept(heap.totals()) == pytest.approx(returned, abs=4 * MIB)
 
 
+@needs_glibc
+@pytest.mark.parametrize(
+    "past",
+    ["keep.append(np.ones(1_000_000))", "len([b'x' * 100_000 for _ in range(600)])"],
+    ids=["split by huge pages", "shrunk"],
+)
+def test_kept_memory_in_a_threads_heap_with_a_past(python, write_script, past):
+    script = write_script(f"""
+        import threading, numpy as np
+        from diag.capture.host.c_heap import c_heap
+        keep = []
+        def work():
+            np.ones(3_000_000).sum()  # from here on, smaller blocks come from the heap
+            {past}
+            blocks = [b"x" * 100_000 for _ in range(200)]
+            keep.append(blocks[-1])
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join(60)
+        print(c_heap().kept(c_heap().totals()))
+        """)
+    assert int(python(script).stdout) == pytest.approx(200 * 100_000, abs=3 * MIB)
+
+
 def test_a_system_that_lacks_counters_is_told_so_and_the_rest_works(record_script, monkeypatch):
     monkeypatch.setattr(psutil.Process, "memory_info", lambda self: SimpleNamespace(rss=90 * MIB, vms=99 * MIB))
     recording = record_script("import numpy as np\nkept = []\nfor _ in range(12): kept.append(np.ones(1 << 16))")

@@ -1,17 +1,22 @@
 """What glibc's allocator has freed and keeps."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
+import os
 import re
+import struct
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 ARENA_BYTES = 64 << 20  # the size and the alignment of the heaps that glibc maps for threads
 NEGLIGIBLE_BYTES = 4 << 20
 _MAIN_HEAP = re.compile(rb"^(\w+)-(\w+) .* \[heap\]$", re.M)
-_THREAD_HEAP = re.compile(rb"^(\w+[048c]000000)-(\w+) rw-p 0+ 00:00 0 *\n(?=\S+ (....))", re.M)
+_ANONYMOUS = re.compile(rb"^(\w+)-(\w+) rw-p 0+ 00:00 0 *(?:\[anon:.*)?$", re.M)
+_HEAP_INFO = struct.Struct("PPNN")  # a thread's heap begins with its arena, the heap before, its size and its most
 _TOTAL = re.compile(r'<(?:total|system) type="(\w+)"[^>]* size="(\d+)"')
 
 
@@ -72,17 +77,31 @@ class CHeap:
         maps = Path("/proc/self/maps").read_bytes()
         heaps = [(int(start, 16), int(end, 16)) for start, end in _MAIN_HEAP.findall(maps)]
         self._main_start = heaps[0][0] if heaps else 0
-        for start, end, next_access in _THREAD_HEAP.findall(maps):
-            # What a thread's heap has not used yet follows it as a mapping with no access.
-            if next_access == b"---p" or int(end, 16) % ARENA_BYTES == 0:
-                heaps.append((int(start, 16), int(end, 16)))
+        with contextlib.suppress(OSError):  # a process that has changed its user may not read itself
+            heaps += self._thread_heaps(maps)
         return heaps
+
+    def _thread_heaps(self, maps: bytes) -> Iterator[tuple[int, int]]:
+        """By their headers. A mapping does not shrink with its heap, and NumPy's call for huge pages splits it."""
+        # Through the file, an address that another thread has just unmapped is an error and no crash.
+        with open("/proc/self/mem", "rb", buffering=0) as memory:
+            for start, end in _ANONYMOUS.findall(maps):
+                for at in range(-(-int(start, 16) // ARENA_BYTES) * ARENA_BYTES, int(end, 16), ARENA_BYTES):
+                    if not self._absent(at, at + mmap.PAGESIZE) and (size := _heap_size(memory.fileno(), at)):
+                        yield at, at + size
 
     def _absent(self, start: int, end: int) -> int:
         pages = ctypes.create_string_buffer(-((start - end) // mmap.PAGESIZE))
         if self._libc.mincore(start, end - start, pages):
             return end - start  # another thread has just shrunk it
         return pages.raw.count(0) * mmap.PAGESIZE
+
+
+def _heap_size(memory: int, address: int) -> int:
+    """0 unless a thread's heap begins there."""
+    arena, before, size, most = _HEAP_INFO.unpack(os.pread(memory, _HEAP_INFO.size, address))
+    is_linked = 0 < arena % ARENA_BYTES < mmap.PAGESIZE and before % ARENA_BYTES == 0
+    return int(size) if is_linked and size <= most <= ARENA_BYTES and most % mmap.PAGESIZE == 0 else 0
 
 
 @functools.cache
