@@ -10,7 +10,7 @@ from diag.analysis.findings import Finding
 from diag.analysis.holders.growth import LEAST_RISES, Window
 from diag.analysis.holders.piles import Holding
 from diag.analysis.holders.unseen_growth import unseen_growth
-from diag.analysis.run import NEVER, Buffer, Observer, Run
+from diag.analysis.run import NEVER, Buffer, Loop, Observer, Run
 from diag.analysis.units import counted
 from diag.trace import events
 from diag.trace.sampling_events import Counted, LastUse, NeverRead, Paused, Resumed, Thinned
@@ -29,7 +29,7 @@ class Sampling(Observer):
         super().__init__(run)
         self._edges = array("q")  # the moments at which pauses began and ended, in turn
         self._last_pause = 0, 0  # its moment, and the live bytes then
-        self._is_counted = True
+        self._uncounted = array("q")  # the ends of the pauses in which no steps were counted
         self._early_counts: dict[tuple[str, int], int] = {}  # of loops with no step in the trace yet
         self._thinned: Thinned | None = None
         self._thinned_at = 0
@@ -46,7 +46,8 @@ class Sampling(Observer):
 
     def on_resumed(self, event: Resumed) -> None:
         self.run.time = event.time
-        self._is_counted &= event.counted
+        if not event.counted:
+            self._uncounted.append(self.run.now)
         if len(self._edges) % 2:
             self._edges.append(self.run.now)
 
@@ -98,6 +99,12 @@ class Sampling(Observer):
         """Over how many steps its piles grew. Thinning keeps what every step left alive, and a pause does not."""
         return window.true_steps_to(window.end) if self._thinned and not self._edges else len(window)
 
+    def has_counted(self, loop: Loop, since: int, until: int) -> bool:
+        """Whether the number of a loop's steps between two moments is known, so that there can be a rate."""
+        # A pause counts only the loops around its ticks.
+        unknown = self._uncounted if loop.left_out else self._edges
+        return bisect(unknown, since) == bisect(unknown, until)
+
     def is_known_store(self, kept: Sequence[Buffer]) -> bool:
         """Whether the thinned steps showed about as many of these alive before, and their being let go."""
         cohort = kept[0].alloc.site, kept[0].alloc.op
@@ -123,7 +130,7 @@ class Sampling(Observer):
             last = loop.true_length - 1
             remarks.append(f"Only steps {first:,} to {last:,} were recorded, and of earlier ones what was still alive.")
         elif self._edges:
-            total = f"{'' if self._is_counted else 'more than '}{counted(loop.true_length, 'step')}"
+            total = f"{'more than ' if self._uncounted else ''}{counted(loop.true_length, 'step')}"
             remarks.append(
                 f"Of {total}, {min(len(loop.starts), loop.true_length):,} are in the trace. "
                 'Peaks and leaks lack what the others made; what lasted of it counts as "older than the recording".'

@@ -19,6 +19,7 @@ from diag.capture.host.c_heap import c_heap
 from diag.capture.host.pacing import Milestones
 from diag.trace.events import Alloc, End, Enter, Exit
 from diag.trace.host_events import HostMemory, Limit
+from diag.trace.sampling_events import Counted, Paused, Resumed
 
 MIB = 1 << 20
 needs_glibc = pytest.mark.skipif(c_heap() is None, reason="asks glibc's allocator")
@@ -61,8 +62,8 @@ def test_noise_is_no_growth():
     assert sum(bool(steady_growth(steps, [rng.randrange(MIB) for _ in steps])) for _ in range(2000)) <= 2
 
 
-def findings_of(*, heap=0, touched=None, arrays=0, kept=0, modules=0, occasion="step", limit=None):
-    """Thirty steps, each of which adds this many MiB, or modules."""
+def host_findings(*, heap=0, touched=None, arrays=0, kept=0, modules=0, occasion="step", limit=None, pause=()):
+    """Thirty steps, each of which adds this many MiB, or modules. `pause` comes after the tenth."""
     events = [HostMemory("start", 0, 0, 0, 0, 0, 0, None), Enter(1, "thread", "main", 0, 1, 0, 0)]
     for step in range(30):
         anonymous = step * MIB * ((heap if touched is None else touched) + arrays + kept)
@@ -70,11 +71,11 @@ def findings_of(*, heap=0, touched=None, arrays=0, kept=0, modules=0, occasion="
         events += [HostMemory(occasion, step, *counters, limit, "loop", 0, step)]
         events += [Enter(step + 2, "step", "loop", 1, 1, 0, step)]
         events += [Alloc(step + 1, arrays * MIB, 0, "cpu", "numpy", "", 0, "written", step + 2, 1, 0, step)]
-        events += [Exit(step + 2, step)]
+        events += [Exit(step + 2, step), *(pause if step == 9 else ())]
     analysis = Analysis()
     analysis.feed([*events, End(30)])
     ours = ("unexplained-growth", "kept-by-allocator")
-    return [(each.rule, each.severity) for each in analysis.summary().findings if each.rule in ours]
+    return [each for each in analysis.summary().findings if each.rule in ours]
 
 
 NEAR, FAR = Limit("the limit", 950 * MIB, 1000 * MIB), Limit("the limit", 500 * MIB, 1000 * MIB)
@@ -97,7 +98,23 @@ NEAR, FAR = Limit("the limit", 950 * MIB, 1000 * MIB), Limit("the limit", 500 * 
     ids=str,
 )
 def test_verdicts(run, expected):
-    assert findings_of(**run) == expected
+    assert [(each.rule, each.severity) for each in host_findings(**run)] == expected
+
+
+@pytest.mark.parametrize(
+    ("pause", "steps"),
+    [
+        ([Paused(9), Resumed(9), Counted("loop", 0, 11)], 30),
+        ([Paused(9), Resumed(9, counted=False), Counted("loop", 0, 9)], 0),
+        ([Paused(9), Resumed(9), Counted("another loop", 0, 11)], 0),
+    ],
+    ids=["counted", "no ticks", "no ticks in this loop"],
+)
+def test_growth_has_a_rate_only_if_the_steps_of_each_pause_were_counted(pause, steps):
+    (finding,) = host_findings(heap=2, pause=pause)
+    assert finding.bytes == pytest.approx(58 * MIB, rel=0.05)
+    assert (finding.steps, finding.bytes_per_step) == (steps, pytest.approx(2 * MIB if steps else 0, rel=0.1))
+    assert ("per step" in finding.message) == bool(steps)
 
 
 @needs_glibc

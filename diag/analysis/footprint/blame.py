@@ -10,6 +10,7 @@ from diag.analysis.footprint.demand import MOST_INPUTS, Demand, Record, Step, nb
 from diag.analysis.footprint.host import Host
 from diag.analysis.footprint.pools import OUTSIDE, STUCK, Standing
 from diag.analysis.run import Loop, Run
+from diag.analysis.sampling import Sampling
 from diag.analysis.units import counted, size
 from diag.trace.events import Layout
 from diag.trace.footprint_events import OutOfMemory
@@ -61,7 +62,7 @@ def scene_of(run: Run, demand: Demand, failure: OutOfMemory, live: int, pool: St
     loops = {step.scope.loop for step in around}
     for loop, record in demand.records.items():
         if loop in loops or loop.runs_model:
-            scene.growth += _growth(loop, record, failure.device, live)
+            scene.growth += _growth(run, loop, record, failure.device, live)
     weights = (run.layouts.get(each.alloc.layout) for each in run.buffers.values() if each.kind == "parameters")
     scene.weights = {tuple(sorted(layout.shape)) for layout in weights if layout}
     return scene
@@ -71,11 +72,13 @@ def _earlier(record: Record) -> list[Step]:
     return sorted(filter(None, {record.largest, *record.recent}), key=lambda step: step.scope.number)
 
 
-def _growth(loop: Loop, record: Record, device: str, live: int) -> Iterator[Cause]:
+def _growth(run: Run, loop: Loop, record: Record, device: str, live: int) -> Iterator[Cause]:
     if record.warm and record.last and record.climbs.get(device, 0) >= LEAST_CLIMBS:
         grown = min(live, record.last.starts.get(device, 0)) - record.warm.starts.get(device, 0)
         steps = max(loop.true_number(record.last.scope.number) - loop.true_number(1), 1)
-        text = f"{size(grown)} piled up over {counted(steps, 'step')} of {loop.name}, {size(grown / steps)} in each"
+        text = f"{size(grown)} piled up over the steps of {loop.name}"
+        if run.shared(Sampling).has_counted(loop, record.warm.scope.began, record.last.scope.began):
+            text = f"{size(grown)} piled up over {counted(steps, 'step')} of {loop.name}, {size(grown / steps)} in each"
         yield Cause("growth", grown, text, loop)
 
 

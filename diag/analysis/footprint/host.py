@@ -28,6 +28,7 @@ class State:
     """A reading, and what the recording knew at that moment."""
 
     memory: HostMemory
+    moment: int
     arrays: int  # their bytes
     overhead: int  # an upper bound on what all live arrays cost the process besides
     step: int  # how many steps of its loop the trace has before it
@@ -74,7 +75,7 @@ class Host(Observer):
         # A device may take its memory from the host's, as a SYCL CPU does.
         overhead = BYTES_PER_ARRAY * len(self.run.buffers) + self._live(on_host=False)
         loop = self.run.loops.get((event.loop, event.site))
-        state = State(event, arrays, overhead, len(loop.starts) if loop else 0, len(self.run.layouts))
+        state = State(event, self.run.now, arrays, overhead, len(loop.starts) if loop else 0, len(self.run.layouts))
         limit = event.limit
         ceiling = max(event.resident + limit.most - limit.used, 1) if limit else 0  # others use the limit too
         self._splits.add(PROCESS, event.time, _parts(state), ceiling)

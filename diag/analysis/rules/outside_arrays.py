@@ -12,6 +12,7 @@ from diag.analysis.footprint.steadiness import Growth, goes_with, prepares, stea
 from diag.analysis.holders.growth import LEAST_RISES
 from diag.analysis.rules.base import Rule
 from diag.analysis.run import Loop, Run, distinct_lines
+from diag.analysis.sampling import Sampling
 from diag.analysis.units import counted, size
 from diag.trace.events import End
 from diag.trace.host_events import Call, NativeGrowth, NativeSite
@@ -33,6 +34,10 @@ class Rise(NamedTuple):
     loop: Loop
     is_preparation: bool
     follows_shapes: bool
+
+    @property
+    def has_rate(self) -> bool:
+        return self.growth.steps > 0
 
 
 class OutsideArrays(Rule):
@@ -88,6 +93,8 @@ class OutsideArrays(Rule):
             growth = steady_growth(steps, _without_imports(states, own) if has_imports else own)
             with_arrays = max(states[-1].overhead - states[0].overhead, 0) + self._host.graph_growth
             if growth is not None and growth.nbytes >= least + with_arrays:
+                if not self.run.shared(Sampling).has_counted(loop, states[0].moment, states[-1].moment):
+                    growth = growth._replace(per_step=0, steps=0)
                 follows_shapes = goes_with(steps, own, [each.shapes for each in states])
                 rises.append(Rise(growth, loop, prepares(self.run, loop), follows_shapes))
         main = self.run.main_loop()
@@ -161,14 +168,16 @@ class OutsideArrays(Rule):
             bytes=site.peak if rise or site.is_python else site.levels[-1],
             sites=(*distinct_lines(sites), *inside),
             bytes_per_step=rise.growth.per_step if rise else 0,
-            steps=rise.loop.true_length if rise else 0,
+            steps=rise.loop.true_length if rise and rise.has_rate else 0,
         )
 
     def _hint(self, rise: Rise) -> Finding:
         growth, limit = rise.growth, self._host.near_limit
+        amount = f"{size(growth.nbytes)} over steps that were not all counted"
+        if rise.has_rate:
+            amount = f"{size(growth.per_step)} per step, {size(growth.nbytes)} over {growth.steps:,} steps"
         message = (
-            f"The process grows by {size(growth.per_step)} per step, {size(growth.nbytes)} over "
-            f"{growth.steps:,} steps, in memory that is no array: Python objects, or what native code allocates."
+            f"The process grows by {amount}, in memory that is no array: Python objects, or what native code allocates."
         )
         advice = "Record again with --native, which names the line and the function that allocate it."
         if rise.follows_shapes:
