@@ -76,7 +76,9 @@ JOBS = [
         [Fault("retained-graph", "running.", "running +=", "Add loss.item()", 1)],
     ),
     Job("sparse.py", r"12 steps \(sparse\.py", [Fault("steady-growth", "gradients[", "register_hook", KEEP_LESS, 12)]),
-    Job("functional.py", r"12 steps", [Fault("retained-graph", "trained[", "weights = {", "Carry x.detach()", 4)]),
+    Job(
+        "functional.py", r"12 steps", [Fault("retained-graph", "trained[", "weights = {", "Carry <tensor>.detach()", 4)]
+    ),
     Job(
         "profiled.py",
         r"12 steps \(profiled\.py",

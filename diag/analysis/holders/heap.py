@@ -54,10 +54,16 @@ class Path:
     def text(self) -> str:
         links = list(self.links)
         if len(links) > LONGEST_PATH:
-            links[8:-4] = [Link(0, "opaque", f".<{len(links) - 12} more>")]
+            head, tail = _without_repeats(links[:8]), _without_repeats(links[:-5:-1])[::-1]
+            links = [*head, Link(0, "opaque", f".<{len(links) - len(head) - len(tail)} more>"), *tail]
         return (
             "".join(link.prefix for link in reversed(links)) + self.source.name + "".join(link.suffix for link in links)
         )
+
+
+def _without_repeats(links: list[Link]) -> list[Link]:
+    """Up to where they begin to repeat, as in a linked list."""
+    return links[: next((at + 1 for at, (a, b) in enumerate(pairwise(links)) if a.suffix == b.suffix), len(links))]
 
 
 class Tree:

@@ -58,6 +58,11 @@ class Holding:
         return self.source_kind == "cycle" and self.container is not None
 
     @property
+    def is_in_library(self) -> bool:
+        """Whether only a library's global leads to it."""
+        return self.path is not None and self.source_kind == "library" and not self.path.source.where
+
+    @property
     def is_pinned(self) -> bool:
         return not self.in_graph and self.viewed_share <= PINNED_SHARE
 

@@ -1,6 +1,7 @@
 """Judges a pile by its bytes: do they grow, and does the program ever use them again?"""
 
 import bisect
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -15,7 +16,7 @@ from diag.analysis.holders.growth import (
     windows,
 )
 from diag.analysis.holders.heap import Path
-from diag.analysis.holders.piles import Holding
+from diag.analysis.holders.piles import Holding, cohort_of
 from diag.analysis.holders.retention import Count, Graphs, Pile
 from diag.analysis.run import Buffer, Run, Scope
 from diag.analysis.sampling import Sampling
@@ -23,6 +24,7 @@ from diag.analysis.sampling import Sampling
 USED_SHARE = 0.2  # a store that is sampled at random never has all of its items read
 RECENT_SHARE = 0.25  # of a loop's steps; a store that is read no further back than this needs only its tail
 LEAST_REPLAYS = 3
+_NEWEST = 2  # steps whose items a census may find under the loop's own variables, and not in their container
 LEAST_CHAIN_STEPS = 16  # a shorter chain that feeds itself is a model's layers more often than a leak
 
 # From the worst. "unseen": diag cannot see their reads; "released": they go each time that the loop is done;
@@ -38,11 +40,24 @@ class Part:
     kept: list[Buffer]  # those alive when the pile was largest
     is_used: bool = False
     reach: int = 0  # if only its newest items are ever used: the most steps after which one was
+    has_graphs: bool = False  # its arrays hang on to graphs
 
     @property
     def nbytes(self) -> int:
         share = 1 - self.holding.viewed_share if self.holding.is_pinned else 1
         return round(share * sum(buffer.nbytes for buffer in self.kept))
+
+    @property
+    def has_escaped(self) -> bool:
+        return any(buffer.escaped for buffer in self.kept)
+
+    def steps_at_census(self, window: Window) -> int:
+        return window.spread([buffer for buffer in self.kept if buffer.born <= self.holding.moment])
+
+    def held(self, window: Window) -> int:
+        """How many of the kept buffers this holder has. Their line may feed another holder too."""
+        each_step = math.ceil(self.holding.members / max(self.steps_at_census(window), 1))
+        return min(len(self.kept), each_step * window.spread(self.kept))
 
 
 @dataclass(slots=True)
@@ -68,21 +83,32 @@ class Leak:
 
     @property
     def count(self) -> int:
-        """How many items the container holds."""
+        """How many tensors with graphs, or views, or else items, the container holds."""
         if self.window is None:
             return sum(len(part.kept) for part in self.parts)
         parts = [*self.parts, *self.riders]
         if self.holding.branches == 1 or not parts:
             return self.holding.branches
+        if self.holding.in_graph:
+            counted = [part for part in parts if part.has_graphs]
+        elif self.holding.is_pinned:
+            counted = [part for part in parts if part.holding.is_pinned]
+        else:
+            # With fewer entries than steps, the entries are lists that grow, and their items are the ones to count.
+            has_few_entries = self.holding.branches + _NEWEST < parts[0].steps_at_census(self.window)
+            counted = parts[:1] if self.holding.container and has_few_entries else []
+        return max(self._entries(parts, self.window), sum(part.held(self.window) for part in counted))
+
+    def _entries(self, parts: list[Part], window: Window) -> int:
         holding, kept = parts[0].holding, parts[0].kept
         as_then = [part.holding.entries for part in parts if part.holding.moment == holding.moment]
         if any(part.holding.path and part.holding.path.has("cache", "key") for part in parts):
             as_then = []  # an entry's key and its value are one item
         items = max(holding.branches, len(frozenset().union(*as_then)))
         # It may have grown since the census that counted the items.
-        newer = sum(buffer.born > holding.moment for buffer in kept)
+        newer = sum(buffer.born > holding.moment for buffer in kept) * parts[0].held(window) / len(kept)
         items += round(newer * items / holding.members)
-        return max(items, self.window.spread(kept))  # the container's items may be lists that grow
+        return max(items, window.spread(kept))
 
     @property
     def is_chain(self) -> bool:
@@ -141,7 +167,9 @@ def _judge_window(run: Run, pile: Pile, window: Window) -> Leak | None:
         waits = window.spread(parts[0].kept) >= LEAST_SUSPICIOUS_RISES and len(window) >= LEAST_RISES
         return Leak("leak", parts, window) if waits else None
 
+    with_graphs = {cohort_of(graphs.holding.item) for graphs in pile.graphs if graphs.holding.item}
     for part in parts:
+        part.has_graphs = not part.holding.in_graph and cohort_of(part.kept[0]) in with_graphs
         part.is_used = _is_used(window, part)
         part.reach = _reach(window, part) if part.is_used and not part.holding.in_graph else 0
     in_graph = [part for part in parts if part.holding.in_graph]
@@ -184,14 +212,12 @@ def _verdict_on_growth(run: Run, leak: Leak, window: Window) -> Verdict:
         feeds_itself = holding.branches == 1 and any(part.is_used for part in leak.parts)
         is_replayed = any(each.replays >= LEAST_REPLAYS for part in leak.parts for each in part.kept)
         return "short" if feeds_itself and not is_replayed and len(window) < LEAST_CHAIN_STEPS else "leak"
-    library = run.libraries.get(holding.library)
-    reads_are_hidden = (library is not None and not library.sees_reads) or any(
-        each.escaped for each in leak.parts[0].kept
-    )
     if holding.is_pinned:
         return "leak"
     if _is_one_calls_result(leak, window):
         return "result"
+    library = run.libraries.get(holding.library)
+    reads_are_hidden = (library is not None and not library.sees_reads) or leak.parts[0].has_escaped
     reads_are_hidden = sampling.hides_reads(holding, leak.parts[0].kept, window, otherwise=reads_are_hidden)
     return "unseen" if reads_are_hidden else "leak" if window.is_whole else "released"
 
@@ -240,10 +266,8 @@ def _belongs_to_a_model(part: Part) -> bool:
         return True
     if path and container and {link.kind for link in path.links[len(container.links) :]} == {"part"}:
         return True
-    is_untouched = 2 * sum(each.last_read > 0 or each.is_derived for each in part.kept) < len(
-        part.kept
-    )  # a snapshot is derived
-    return example.kind == "parameters" and (part.is_used or is_untouched)
+    touched = sum(each.last_read > 0 or each.is_derived for each in part.kept)  # a snapshot is derived
+    return example.kind == "parameters" and (part.is_used or 2 * touched < len(part.kept))
 
 
 def _add_nodes(run: Run, leak: Leak, all_graphs: list[Graphs], window: Window) -> None:

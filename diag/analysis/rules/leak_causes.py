@@ -10,6 +10,7 @@ from diag.analysis.run import Run
 from diag.analysis.units import counted, size
 
 LARGEST_SCALAR = 8
+_RELEASE = "A library keeps these. When you are done with each, call its function that closes, removes or clears it."
 
 
 class Story(NamedTuple):
@@ -25,6 +26,8 @@ def explain(run: Run, leak: Leak) -> Story:
         message += f" It is bounded at {counted(holding.bound, 'item')}, which the run did not show it to stay at."
     if leak.verdict == "short":
         message += " It grew for too few steps to judge; record a longer run."
+    if holding.is_in_library and not holding.stored_at and rule in ("steady-growth", "growing-cache", "growing-store"):
+        advice = _RELEASE
     if holding.others:
         advice += " Its other holders must let go too."
     return Story(rule, message, advice)
@@ -42,10 +45,12 @@ def _item(run: Run, leak: Leak) -> str:
     if site and (added := re.match(r"([\w.]+) (?:\+=|= \1 \+) (\w+)(?: if |$)", site.source)):
         return added[2]
     store = run.sites.get(leak.holding.stored_at)
-    if store and (stored := re.search(r"\.append\(([\w.]+)(?:\)| if )", store.source)):
-        return stored[1]
+    if store and len(stored := re.findall(r"\.append\(([\w.]+)(?:\)| if )", store.source)) == 1:
+        return str(stored[0])
     is_sum = leak.is_chain and leak.holding.item_bytes <= LARGEST_SCALAR
-    return named[1] if site and not is_sum and (named := re.match(r"([\w.]+) = [^\[{]", site.source)) else "x"
+    if site and not is_sum and (named := re.match(r"([\w.]+) = [^\[{]", site.source)):
+        return named[1]
+    return "<tensor>" if leak.holding.in_graph else "<view>"
 
 
 def _notebook_output(run: Run, leak: Leak) -> Story | None:
@@ -182,12 +187,9 @@ def _pinned_base(run: Run, leak: Leak) -> Story | None:
             f"{_container(leak)} holds {counted(leak.count, 'view')} of {size(holding.item_bytes)}, "
             f"and each pins its whole {size(base)} base."
         )
-    advice = f"Keep {run.wording(holding.library, 'copy', 'a copy of {}', _item(run, leak))} in place of the view."
-    if holding.item_bytes <= LARGEST_SCALAR:
-        advice = (
-            f"Keep {run.wording(holding.library, 'scalar', 'a copy of {}', _item(run, leak))} in place of the view."
-        )
-    return Story("pinned-base", message, advice)
+    phrase = "scalar" if holding.item_bytes <= LARGEST_SCALAR else "copy"
+    copy = run.wording(holding.library, phrase, "a copy of {}", _item(run, leak))
+    return Story("pinned-base", message, f"Keep {copy} in place of the view.")
 
 
 def _not_proven(run: Run, leak: Leak) -> Story | None:
@@ -198,7 +200,8 @@ def _not_proven(run: Run, leak: Leak) -> Story | None:
             f"{holds}, and no item is read more than {counted(reach, 'step')} after it was made.",
             "Unless the older ones are wanted later, keep only the last few: in a variable, or a deque with a maxlen.",
         )
-    if leak.verdict == "used":
+    # Handing an array to unseen code counts as a read, though that code may only store it.
+    if leak.verdict == "used" and not leak.parts[0].has_escaped:
         return Story(
             "growing-store",
             f"{holds}. The program reads it again later, so this may be meant.",
@@ -216,7 +219,7 @@ def _not_proven(run: Run, leak: Leak) -> Story | None:
             f"{holds} that is never read. A library gathers it within one call, so it ends with that call's loop.",
             "If it is not needed, look for the argument of that call that asks for it.",
         )
-    if leak.verdict == "unseen":
+    if leak.verdict in ("unseen", "used"):
         return Story(
             "growing-store",
             f"{holds}. diag cannot see all reads of it, so it cannot tell whether it is used again.",
@@ -274,6 +277,13 @@ def _steady_growth(run: Run, leak: Leak) -> Story:
             "steady-growth",
             f"{size(leak.nbytes)} piles up and is never used again. No Python object holds it, so native code does.",
             "Look for an extension or a library that is given these arrays and keeps them.",
+        )
+    if leak.holding.source_kind == "unnamed" and leak.holding.container is None:
+        return Story(
+            "steady-growth",
+            f"{counted(leak.count, f'{leak.holding.path.source.name} object')} that no variable leads to keep "
+            f"{size(leak.nbytes)} alive in arrays that are never read again.",
+            "Native code holds them, as it does callbacks given to atexit. Unregister each when you are done with it.",
         )
     return Story(
         "steady-growth",

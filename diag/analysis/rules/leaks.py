@@ -7,7 +7,7 @@ from dataclasses import replace
 from diag.analysis.findings import Finding, FindingSite, Severity, worst_first
 from diag.analysis.holders.growth import LEAST_RISES
 from diag.analysis.holders.heap import Heap
-from diag.analysis.holders.piles import Sorter
+from diag.analysis.holders.piles import Holding, Sorter
 from diag.analysis.holders.retention import Retention
 from diag.analysis.holders.verdicts import Leak, Part, judge
 from diag.analysis.rules.base import Rule
@@ -145,11 +145,17 @@ def _severity(leak: Leak) -> Severity | None:
         return None if nbytes < LEAST_OTHER_NOTE else "warning" if by_shell or nbytes >= LEAST_LONE_WARNING else "note"
     if leak.verdict != "leak":
         return "note" if nbytes >= LEAST_OTHER_NOTE else None
-    if leak.holding.path and leak.holding.path.source.is_librarys and nbytes < LEAST_LONE_WARNING:
+    if _is_librarys_business(leak.holding) and nbytes < LEAST_LONE_WARNING:
         return "note" if nbytes >= LEAST_OTHER_NOTE else None
     if leak.holding.in_graph or nbytes >= LEAST_LEAK_WARNING:
         return "warning"
     return "note" if nbytes >= LEAST_LEAK_NOTE else None
+
+
+def _is_librarys_business(holding: Holding) -> bool:
+    """Its own garbage, or its own cache with a bound. Both end by themselves, and the user can change neither."""
+    is_its_garbage = holding.path is not None and holding.path.source.is_librarys
+    return is_its_garbage or (holding.is_in_library and holding.bound > 0 and not holding.in_graph)
 
 
 def _is_news(leak: Leak, known: set[Buffer]) -> bool:

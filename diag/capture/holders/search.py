@@ -189,7 +189,7 @@ class HeapSearch:
         return self._inspector(kind) is not None
 
     def _is_users(self, kind: Any) -> bool:
-        return self._user_code.owns_module(type.__getattribute__(kind, "__dict__").get("__module__"))
+        return self._user_code.owns_module(_module_of(kind))
 
     def _leading_to_memory(self) -> dict[int, set[int]]:
         """Each object from which memory can be reached, with those of its children from which it can."""
@@ -221,8 +221,7 @@ class HeapSearch:
             skipped.update(target for target, name in named if isinstance(name, Through))
         for child in sorted(unnamed - covered):
             target = self._objects[child]
-            is_class = target is type(owner)
-            links.append(Link(child, "opaque", ".__class__" if is_class else f".<{type(target).__name__}>"))
+            links.append(Link(child, "opaque", ".__class__" if target is type(owner) else _opaque(owner, target)))
         return links
 
     def _resolve(self, names: Iterable[Named], useful: dict[int, set[int]]) -> list[tuple[int, Named]]:
@@ -245,10 +244,21 @@ class HeapSearch:
         if kind is FunctionType or kind is FrameType:
             module = (owner.__globals__ if kind is FunctionType else owner.f_globals).get("__name__")
         else:
-            module = type.__getattribute__(kind, "__dict__").get("__module__")
+            module = _module_of(kind)
         if self._user_code.owns_module(module):
             return "user"
         return "library" if type(module) is str and module.partition(".")[0] not in sys.stdlib_module_names else ""
+
+
+def _module_of(kind: type) -> object:
+    return type.__getattribute__(kind, "__dict__").get("__module__")
+
+
+def _opaque(owner: object, target: object) -> str:
+    """A reference that Python cannot write. The owner's class, such as `itertools.cycle`, tells why it is there."""
+    kind = type.__repr__(type(owner)).removeprefix("<class '").removesuffix("'>")
+    inside = f" in {kind}" if "." in kind else ""
+    return storable(f".<{type(target).__name__}{inside}>")
 
 
 def _link(target: int, reference: Reference) -> Link:

@@ -8,7 +8,18 @@ import pytest
 from support import serious
 
 LIBRARY = """
-registry = []
+import collections, functools, numpy, torch
+registry, recent = [], collections.OrderedDict()
+@functools.lru_cache(maxsize=64)
+def bounded(key):
+    return torch.ones(30_000)
+@functools.cache
+def unbounded(key):
+    return torch.ones(30_000)
+def bounded_by_hand(key):
+    recent[key] = numpy.ones(30_000)
+    if len(recent) > 64:
+        recent.popitem(last=False)
 class Plot:
     def __init__(self, data, keep=False):
         self.data, self.canvas = data, {"plot": self}
@@ -90,6 +101,15 @@ def test_a_store_that_is_emptied_at_the_end_is_still_the_holder(run):
     source = "for _ in range(16):\n    plots.Plot(torch.ones(1 << 16), keep=True)\nplots.registry.clear()"
     (finding,) = run(source).findings
     assert (finding.severity, finding.holder) == ("warning", "plots.registry[0].data")
+
+
+@pytest.mark.parametrize(
+    ("cache", "severity"), [("bounded", "note"), ("bounded_by_hand", "note"), ("unbounded", "warning")]
+)
+def test_a_librarys_cache_that_has_not_filled_up(run, cache, severity):
+    (finding,) = run(f"for key in range(16):\n    plots.{cache}(key)").findings
+    assert finding.severity == severity
+    assert finding.advice.startswith("A library keeps these")
 
 
 def test_an_entry_with_arrays_in_its_key_and_its_value_counts_once(run):

@@ -632,6 +632,63 @@ def test_the_figures_are_the_bytes_kept(run):
     assert cited(finding)[:2] == ["return torch.randn(128, 128)", "data = batch()"]
 
 
+@pytest.mark.parametrize(
+    ("store", "made", "keep", "said"),
+    [
+        ("{'a': [], 'b': []}", "model(batch()).mean()", "kept['a'].append(a); kept['b'].append(b)", "28 scalars"),
+        ("[]", "model(batch()).mean()", "kept.append({'a': a, 'b': b})", "28 scalars"),
+        ("[]", "batch()[0]", "kept.append((a, b))", "28 views"),
+        ("{'a': [], 'b': []}", "batch()", "kept['a'].append(a); kept['b'].append(b)", "28 items"),
+        ("[]", "batch()", "kept.append((a, b))", "14 items"),
+        ("[]; other = []", "batch()", "kept.append(a); other.append(b)", "14 items"),
+    ],
+)
+def test_the_count_is_of_what_the_message_names(run, store, made, keep, said):
+    source = f"""
+        def loop():
+            kept = {store}
+            for _ in range(14):
+                a, b = {made}, {made}
+                {keep}
+        loop()
+        """
+    (finding,) = serious(run(source))
+    assert f"holds {said}" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        ("it = itertools.cycle(batch() for _ in range(99))\nfor _ in range(12): next(it)", "<list in itertools.cycle>"),
+        ("kept = []\nfor _ in range(12): kept.append(model(batch()).mean())", "Store <tensor>.item()"),
+        ("last = None\nfor _ in range(30): last = [last, batch()]", "last[0].<2"),
+        (
+            "log = logging.Logger('kept')\nlog.addHandler(logging.handlers.MemoryHandler(99))\n"
+            "for _ in range(12): log.debug('%s', numpy.ones(20_000))",
+            "cannot tell whether it is used again",
+        ),
+    ],
+    ids=["an iterator's list", "a tensor with no name", "a linked list", "unseen code"],
+)
+def test_the_words_for_what_the_program_does_not_show(run, source, said):
+    assert said in str(run("import itertools, logging.handlers, numpy\n" + source))
+
+
+def test_callbacks_that_native_code_holds(diag_run):
+    (finding,) = diag_run("""
+        import atexit, numpy as np
+        class Session:
+            def __init__(self):
+                self.data = np.ones(1 << 14)
+                atexit.register(self.close)
+            def close(self): pass
+        for _ in range(12):
+            session = Session()
+            session.data.sum()
+        """).serious
+    assert "12 <method> objects that no variable leads to" in finding["message"]
+
+
 def test_a_pinned_base_counts_only_what_rides_along(run):
     (finding,) = serious(run("kept = [batch()[:16] for _ in range(10)]"))
     assert finding.bytes == 10 * 65536 * 7 // 8
