@@ -81,6 +81,24 @@ def test_a_search_that_meets_a_limit_says_so_and_blames_nobody(record_script, mo
     assert "native code" not in finding.message and "garbage" not in finding.message
 
 
+@pytest.mark.parametrize("sift", [ancestry._ancestors, ancestry._in_python], ids=["as built", "in Python"])
+def test_an_object_whose_class_cannot_be_hashed_is_no_obstacle(record_script, monkeypatch, sift):
+    monkeypatch.setattr(ancestry, "_ancestors", sift)
+    recording = record_script("""
+        import numpy as np
+        class Comparable(type):
+            def __eq__(cls, other):
+                return cls is other
+        class Owner(metaclass=Comparable):
+            pass
+        holder = {"owner": Owner()}
+        holder["owner"].kept = kept = []
+        for _ in range(6):
+            kept.append(np.ones(1 << 16))
+        """)
+    assert [finding.holder for finding in serious(recording)] == ["program_0.kept[0]"]
+
+
 def test_the_programs_profiler_does_not_see_a_search_and_outlives_it(record_script):
     calls = []
     sys.setprofile(lambda frame, event, argument: calls.append(frame.f_code.co_name))

@@ -10,12 +10,13 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import compress, filterfalse
+from operator import not_
 from types import CodeType, ModuleType
 
 BATCH = 128
 # Objects of these types lead nowhere, or, for a module, only to globals that are roots of their own. Common ones first.
 _LEAVES = (str, type(None), int, CodeType, float, bool, weakref.ref, ModuleType, bytes, bytearray, complex, range)
-LEAVES = frozenset(_LEAVES)
+LEAF_IDS = frozenset(map(id, _LEAVES))  # hashing a class runs its metaclass's code, and may fail
 
 ClassTest = Callable[[type], bool]
 
@@ -45,20 +46,21 @@ def _in_python(
     must_stop: Callable[[int], bool],
 ) -> tuple[list[object], int]:
     met = set(map(id, barriers))
-    wanted: dict[type, bool] = {}
+    leaf_ids = set(map(id, leaves))
+    wanted: dict[int, bool] = {}
     found: dict[int, object] = {}
     batches: list[tuple[list[object], frozenset[int]]] = []
-    pending = _newly_met(_without(starts, leaves), met)
+    pending = _newly_met(_without(starts, leaf_ids), met)
     done = 0
     while done < len(pending) and not must_stop(len(pending)):
         batch = pending[done : done + BATCH]
         done += len(batch)
-        kinds = set(map(type, batch))
-        wanted.update({kind: is_wanted(kind) for kind in kinds - wanted.keys()})
+        kinds = dict(zip(_type_ids(batch), map(type, batch), strict=True))
+        wanted.update({key: is_wanted(kinds[key]) for key in kinds.keys() - wanted.keys()})
         found.update((id(each), each) for each in _of_types(batch, set(filter(wanted.get, kinds))))
         if opens_class is not None:
             batch = [each for each in batch if not _is_closed_class(each, opens_class)]
-        children = _without(gc.get_referents(*batch), leaves)
+        children = _without(gc.get_referents(*batch), leaf_ids)
         batches.append((batch, frozenset(map(id, children))))
         # The collector does not list ndarrays, or a dict of them.
         pending += _newly_met(children if opens_class else list(filterfalse(gc.is_tracked, children)), met)
@@ -87,12 +89,16 @@ def _newly_met(objects: list[object], met: set[int]) -> list[object]:
     return new
 
 
-def _without(objects: list[object], kinds: tuple[type, ...]) -> list[object]:
-    return list(_of_types(objects, set(map(type, objects)).difference(kinds)))
+def _without(objects: list[object], type_ids: set[int]) -> list[object]:
+    return list(compress(objects, map(not_, map(type_ids.__contains__, _type_ids(objects)))))
 
 
-def _of_types(objects: list[object], kinds: set[type]) -> Iterator[object]:
-    return compress(objects, map(kinds.__contains__, map(type, objects)))
+def _of_types(objects: list[object], type_ids: set[int]) -> Iterator[object]:
+    return compress(objects, map(type_ids.__contains__, _type_ids(objects)))
+
+
+def _type_ids(objects: list[object]) -> Iterator[int]:
+    return map(id, map(type, objects))
 
 
 _ancestors = _in_python

@@ -51,7 +51,7 @@ class CensusTaker:
 
     def _take(self, live: set[Buffer], now: int, final: bool, everywhere: bool, failed: TracebackType | None) -> Census:
         """Search from the user's variables; while memory is unexplained, from the calls in progress, then from all."""
-        with _collector_held(), ExitStack() as quiet:
+        with collector_held(), ExitStack() as quiet:
             for inspector in self._inspectors:
                 quiet.enter_context(inspector.searching())
             began = time.thread_time()
@@ -131,7 +131,7 @@ class CensusTaker:
 
 
 @contextmanager
-def _collector_held() -> Iterator[None]:
+def collector_held() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:

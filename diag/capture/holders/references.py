@@ -25,7 +25,7 @@ from diag.trace.events import LinkKind
 
 LONGEST_KEY = 80
 _LruCache: Any = type(functools.cache(abs))
-_FRAME_ATTRIBUTES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+_FRAME_ATTRIBUTES = {id(GeneratorType): "gi_frame", id(CoroutineType): "cr_frame", id(AsyncGeneratorType): "ag_frame"}
 
 
 class Reference(NamedTuple):
@@ -70,9 +70,9 @@ def named_references(owner: Any) -> Iterator[Named]:
     elif kind is FrameType:
         yield from _frame_references(owner, "")
         yield Reference(owner.f_back, "field", ".f_back")
-    elif kind in _FRAME_ATTRIBUTES:
-        if frame := getattr(owner, _FRAME_ATTRIBUTES[kind]):
-            yield from _frame_references(frame, f".{_FRAME_ATTRIBUTES[kind]}")
+    elif attribute := _FRAME_ATTRIBUTES.get(id(kind)):
+        if frame := getattr(owner, attribute):
+            yield from _frame_references(frame, f".{attribute}")
     elif kind is _LruCache:
         yield from _cache_references(owner)
     elif issubclass(kind, BaseException):

@@ -84,7 +84,9 @@ def frame_starts(
                 kind = "thread" if is_user or not any(by_user) else "library"
             site = stacks.site(frame, frame.f_lineno or code.co_firstlineno) if is_user else 0
             for variable, value in frame_locals(frame).items():
-                yield Start(value, kind, variable, where, site)
+                # Before 3.12 a comprehension has a frame, which must not pass its function's variables off as its own.
+                if not (code.co_name.endswith("comp>") and variable in code.co_freevars):
+                    yield Start(value, kind, variable, where, site)
 
 
 def others_are_at_work(user_code: UserCode) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
-from diag.capture.holders.ancestry import LEAVES, ancestors
+from diag.capture.holders.ancestry import LEAF_IDS, ancestors
 from diag.capture.holders.references import Named, Reference, Through, bound_of, named_references
 from diag.capture.holders.tracked import whole_heap
 from diag.capture.inspector import Inspector, Memory, Start
@@ -150,7 +150,7 @@ class HeapSearch:
 
     def _expand(self, index: int) -> None:
         owner = self._objects[index]
-        children = [child for child in gc.get_referents(owner) if type(child) not in LEAVES]
+        children = [child for child in gc.get_referents(owner) if id(type(child)) not in LEAF_IDS]
         if inspector := self._inspector(type(owner)):
             try:
                 children += self._inspect(index, inspector)
@@ -175,7 +175,7 @@ class HeapSearch:
                 return []
             self._memory[index] = memory
             self.found_buffers.update(memory.buffers)
-        hidden = [each for each in inspector.hidden_references(owner) if type(each.target) not in LEAVES]
+        hidden = [each for each in inspector.hidden_references(owner) if id(type(each.target)) not in LEAF_IDS]
         if hidden:
             self._hidden[index] = [_link(self._meet(each.target), each) for each in hidden]
         return [each.target for each in hidden]

@@ -21,7 +21,8 @@ SAMPLED_ITEMS = 128
 OBJECTS_PER_ITEM = 16
 LEAST_BYTES = 1 << 20
 _BUILT_IN = (list, tuple, dict, set, frozenset, deque)
-_SIZED = frozenset({*_BUILT_IN, str, bytes, int, float})  # asking others for their size may run the program's code
+# Asking others for their size may run the program's code.
+_SIZED = frozenset(map(id, (*_BUILT_IN, str, bytes, int, float)))
 _NO_DATA = (type, ModuleType, FunctionType)
 _PRIVATE_END = re.compile(r"\._\w+$")
 _EXCLUSIVE = 1 << 56  # in /proc/PID/pagemap: no other process has this page
@@ -102,7 +103,7 @@ def _objects(owner: object, stands_for: float, most: int, library_items: Items) 
     if issubclass(kind, _NO_DATA):
         return
     # Only the page with the count is written to, however large the object is.
-    yield id(owner), stands_for * min(sys.getsizeof(owner) if kind in _SIZED else kind.__basicsize__, mmap.PAGESIZE)
+    yield id(owner), stands_for * min(sys.getsizeof(owner) if id(kind) in _SIZED else kind.__basicsize__, mmap.PAGESIZE)
     if most > 1:
         count, parts = _spread(owner, most, library_items)
         if not count:

@@ -1,13 +1,13 @@
 """Runs memray beside the recording, and writes what its capture adds into the trace."""
 
 import _thread
-import gc
 import importlib.util
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from diag.capture.holders.census import collector_held
 from diag.capture.host.native_imports import ImportBreaks, python_allocators
 from diag.capture.host.native_stacks import NativeStacks
 from diag.capture.host.native_tallies import mark, tally
@@ -73,10 +73,9 @@ class NativeTracker:
         if self._reader is None or not recorder.active:
             return
         recorder.flush()
-        collects = gc.isenabled()
-        gc.disable()  # millions of entries would set it off again and again
         try:
-            with recorder.paused(), self._reader(self._capture) as reader:
+            # Millions of entries would set the collector off again and again.
+            with collector_held(), recorder.paused(), self._reader(self._capture) as reader:
                 events = read_events(self._trace)
                 arrays = {(each.address, each.nbytes) for each in events if isinstance(each, Alloc)}
                 tallies, marks = tally(reader.get_allocation_records(), arrays)
@@ -88,9 +87,6 @@ class NativeTracker:
             recorder.gap("Growth outside arrays: memray's capture could not be read.")
         except Exception as error:
             recorder.fault(error)
-        finally:
-            if collects:
-                gc.enable()
 
 
 def _call_on_new_thread(start: Callable[[], object]) -> None:
