@@ -77,7 +77,8 @@ class Analysis:
         gaps[:0] = self._sampling.remarks()
         if run_is_too_short(run):
             gaps.append(f"The run is too short to judge growth: that takes a loop of at least {LEAST_RISES} steps.")
-        findings = without_leaked([each for rule in self._rules for each in self._sampling.findings_of(rule)])
+        rules = [rule for rule in self._rules if rule.survives_sampling or not self._sampling.is_watch]
+        findings = without_leaked([each for rule in rules for each in rule.findings()])
         return Summary(
             begin=run.begin,
             libraries={name: library.version for name, library in run.libraries.items()},

@@ -3,10 +3,8 @@
 from array import array
 from bisect import bisect
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
-from diag.analysis.findings import Finding
 from diag.analysis.holders.growth import LEAST_RISES, Window
 from diag.analysis.holders.piles import Holding
 from diag.analysis.holders.unseen_growth import unseen_growth
@@ -14,9 +12,6 @@ from diag.analysis.run import NEVER, Buffer, Loop, Observer, Run
 from diag.analysis.units import counted
 from diag.trace import events
 from diag.trace.sampling_events import Counted, LastUse, NeverRead, Paused, Resumed, Thinned
-
-if TYPE_CHECKING:
-    from diag.analysis.rules.base import Rule
 
 CHECKS_OFF = (
     "Mode watch looks only for leaks. These checks were off: invalid reuse, unsynchronized access, footprint "
@@ -115,11 +110,6 @@ class Sampling(Observer):
         """Whether most of what a graph saved went during a pause, as it would by a backward pass."""
         gone = sum(buffer.died != NEVER and bisect(self._edges, buffer.died) % 2 for buffer in saved)
         return 2 * gone > len(saved)
-
-    def findings_of(self, rule: "Rule") -> Iterable[Finding]:
-        if self.is_watch and not rule.survives_sampling:
-            return ()
-        return rule.findings()
 
     def remarks(self) -> list[str]:
         remarks = [CHECKS_OFF] if self.is_watch else []

@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from diag.analysis.holders.heap import GRAPH_LINKS, Heap, Path, Source, Tree
+from diag.analysis.holders.found import Found
+from diag.analysis.holders.heap import VARIABLES, Heap, Path, Source, Tree
 from diag.analysis.run import NEVER, Buffer, Run, Scope
 from diag.trace.footprint_events import MODEL_RESULT
 
@@ -14,12 +15,11 @@ LEAST_SHARE = 0.02  # of a device's live bytes
 DEEPEST_NAME = 3
 MOST_SUSPECTS = 48
 MOST_OTHER_HOLDERS = 3
-_NAMED = ("variable", "local", "thread")
 
-Cohort = tuple[int, str, str]
+_Likeness = tuple[int, str, str]
 
 
-def cohort_of(buffer: Buffer) -> Cohort:
+def _likeness(buffer: Buffer) -> _Likeness:
     """What one step's search shows of a buffer is taken to hold for its like in the other steps."""
     return buffer.alloc.site, buffer.alloc.op, buffer.birthplace.path
 
@@ -65,39 +65,8 @@ class Suspect:
             tree = heap.tree(dropped, cut)
             left = (index for index in tree.parent if buffer.alloc.buffer in heap.objects[index].buffers)
             path = next(map(tree.path, left), None)
-            if path and path.source.kind in (*_NAMED, "output"):
-                yield " ".join(filter(None, heap.holder(path)))
-
-
-class Found:
-    """Where one search found each live buffer: at an array that is held directly, if there is one."""
-
-    def __init__(self, run: Run, heap: Heap) -> None:
-        self.heap = heap
-        self.tree: Tree = heap.tree()
-        self.direct: dict[Buffer, int] = {}
-        self.in_graph: dict[Buffer, int] = {}
-        self.source: dict[int, Source] = {}
-        self.gradients: set[int] = set()
-        beyond: set[int] = set()
-        for index, step in self.tree.parent.items():
-            self.source[index] = step if isinstance(step, Source) else self.source[step[0]]
-            if not isinstance(step, Source):
-                if step[0] in beyond or step[1].kind in GRAPH_LINKS:
-                    beyond.add(index)
-                elif step[0] in self.gradients or step[1].kind == "gradient":
-                    self.gradients.add(index)
-            for buffer in filter(None, map(run.buffers.get, heap.objects[index].buffers)):
-                if index in beyond:
-                    self.in_graph.setdefault(buffer, index)
-                elif buffer not in self.direct or self._says_more(index, self.direct[buffer]):
-                    self.direct[buffer] = index
-        self.in_graph = {buffer: index for buffer, index in self.in_graph.items() if buffer not in self.direct}
-
-    def _says_more(self, later: int, first: int) -> bool:
-        """The whole array is a better name for a buffer than a slice of it."""
-        objects = self.heap.objects
-        return objects[later].viewed > objects[first].viewed and self.source[later].kind in _NAMED
+            if path and path.source.kind in (*VARIABLES, "output"):
+                yield heap.describe(path)
 
 
 class Suspects:
@@ -107,20 +76,20 @@ class Suspects:
         self._run = run
         self._by_key: dict[Hashable, Suspect] = {}
         self._by_buffer: dict[Buffer, list[Suspect]] = {}  # for those that a search found under a name
-        self._by_cohort: dict[Cohort, dict[Suspect, None]] = defaultdict(dict)
+        self._by_likeness: dict[_Likeness, dict[Suspect, None]] = defaultdict(dict)
 
     def __iter__(self) -> Iterator[Suspect]:
         return iter((self.graph, *self._by_key.values()))
 
     def of(self, buffer: Buffer) -> list[Suspect]:
-        like = self._by_cohort.get(cohort_of(buffer), ())
+        like = self._by_likeness.get(_likeness(buffer), ())
         if (known := self._by_buffer.get(buffer)) is None:
             return list(like)
         return [*known, self.graph] if self.graph in like else known  # the name may go before the graph does
 
     def learn(self, found: Found) -> None:
         self._learn_graphs(found)
-        named = {buffer: index for buffer, index in found.direct.items() if found.source[index].kind in _NAMED}
+        named = {buffer: index for buffer, index in found.direct.items() if found.source[index].kind in VARIABLES}
         self._by_buffer.update(
             (buffer, []) for buffer, at in found.direct.items() if found.source[at].name != MODEL_RESULT
         )
@@ -149,8 +118,8 @@ class Suspects:
         if (nbytes := sum(map(_size, saved))) < LEAST_BYTES:
             return
         for buffer in saved:
-            self._by_cohort[cohort_of(buffer)][self.graph] = None
-        named = [buffer for buffer in saved if found.source[found.in_graph[buffer]].kind in _NAMED]
+            self._by_likeness[_likeness(buffer)][self.graph] = None
+        named = [buffer for buffer in saved if found.source[found.in_graph[buffer]].kind in VARIABLES]
         path = found.tree.path(found.in_graph[max(named, key=_size)]) if named else None
         unused = [each for each in self.graphs_seen if 10 * sum(map(_size, never_back(each.members))) > each.nbytes]
         unused.sort(key=lambda each: -each.nbytes)
@@ -167,16 +136,18 @@ class Suspects:
         for buffer in members:
             self._by_buffer[buffer].append(suspect)
             if buffer.alloc.origin != "older":
-                self._by_cohort[cohort_of(buffer)][suspect] = None
+                self._by_likeness[_likeness(buffer)][suspect] = None
         if (nbytes := sum(map(_size, members))) >= suspect.nbytes:
             suspect.members, suspect.nbytes, suspect.path, suspect.heap = members, nbytes, path, found.heap
 
     def _keep_largest(self) -> None:
         self._by_key = dict(sorted(self._by_key.items(), key=lambda entry: -entry[1].nbytes)[:MOST_SUSPECTS])
         kept = set(self)
-        self._by_buffer = {key: [each for each in all if each in kept] for key, all in self._by_buffer.items()}
-        for key, like in self._by_cohort.items():
-            self._by_cohort[key] = dict.fromkeys(each for each in like if each in kept)
+        self._by_buffer = {
+            key: [each for each in suspects if each in kept] for key, suspects in self._by_buffer.items()
+        }
+        for key, like in self._by_likeness.items():
+            self._by_likeness[key] = dict.fromkeys(each for each in like if each in kept)
 
 
 def never_back(buffers: list[Buffer]) -> list[Buffer]:

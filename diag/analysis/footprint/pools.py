@@ -149,6 +149,11 @@ def _figure(device: str) -> Figure:
     return Figure(f"What {device} holds", f"Sampled. Outside the pool: {OUTSIDE_IS}.", device=device)
 
 
+def against_fragmentation(run: Run, library: str) -> str:
+    advice = "Make the arrays that last before the large temporaries, or copy them elsewhere and drop them."
+    return f"{advice} {run.wording(library, 'defragment', '')}".rstrip()
+
+
 def highest_figures(run: Run) -> Iterator[Table]:
     """The other figures in bytes that are split into parts. The pools have tables of their own."""
     for figure, split in run.shared(Splits).by_figure.items():

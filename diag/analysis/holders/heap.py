@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from diag.trace.events import Census, Link
+from diag.trace.footprint_events import Sighting
 
 LONGEST_PATH = 14
 GRAPH_LINKS = ("graph", "saved")
+VARIABLES = ("variable", "local", "thread")  # the kinds of source that are names in the user's code
 # A holder that the user can name comes before one that they cannot.
 _TIERS = (("variable", "local"), ("thread",), ("output",), ("last-error",), ("library",), ("cycle",), ("unnamed",))
 _PLUMBING = frozenset(
@@ -79,6 +81,13 @@ class Tree:
             links.append(link)
         return Path(step, tuple(reversed(links)))
 
+    def sources(self) -> dict[int, Source]:
+        """Where the path to each object begins."""
+        sources: dict[int, Source] = {}
+        for index, step in self.parent.items():
+            sources[index] = step if isinstance(step, Source) else sources[step[0]]
+        return sources
+
     def fork(self, targets: Collection[int]) -> Path | None:
         """The path to the last object that the paths to all the targets share."""
         first = self.path(next(iter(targets)))
@@ -97,9 +106,9 @@ class Tree:
 
 
 class Heap:
-    def __init__(self, census: Census) -> None:
+    def __init__(self, census: Census | Sighting) -> None:
         self.objects = census.objects
-        self.is_complete = census.complete
+        self.is_complete = isinstance(census, Census) and census.complete
         self.sources = [
             Source(each.target, each.kind, each.name, each.where, each.site, each.release) for each in census.roots
         ]
@@ -170,6 +179,9 @@ class Heap:
             chain += [link.suffix for link in beyond[-1:] if link.kind not in GRAPH_LINKS]
         words = [f"-> {step}" for step in chain] + ([f"in {source.where}"] if source.where else [])
         return written.text(), " ".join(words)
+
+    def describe(self, path: Path) -> str:
+        return " ".join(filter(None, self.holder(path)))
 
     def _unrooted(self, reached: set[int]) -> Iterator[Source]:
         rest = [index for index in range(len(self.objects)) if index not in reached]

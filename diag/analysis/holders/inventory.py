@@ -3,13 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from diag.analysis.holders.heap import Heap, Path, Source
+from diag.analysis.holders.heap import VARIABLES, Heap, Path, Source
 from diag.analysis.run import Buffer, Run
 
 MOST_HOLDERS = 50
 LEAST_IN_LIBRARIES = 1 << 20  # below this it is their constants and tables, which nobody should set to None
 COLLECT = "import gc; gc.collect()"
-_NAMED = ("variable", "local", "thread", "output", "last-error")
+_NAMED = (*VARIABLES, "output", "last-error")
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _holders(heap: Heap, buffers: set[int], dropped: set[Source]) -> Holders:
             is_whole = False
             break
         path = tree.path(found)
-        paths.append(" ".join(filter(None, heap.holder(path))))
+        paths.append(heap.describe(path))
         source = path.source
         if weak_point := _weak_point(path):
             # By key or by index, so that one statement does not change what the next one means.
@@ -125,7 +125,7 @@ def _weak_point(path: Path) -> Path | None:
 
 
 def _group_name(source: Source) -> str:
-    if source.kind in ("variable", "local", "thread"):
+    if source.kind in VARIABLES:
         return f"{source.name} in {source.where}" if source.where else source.name
     names = {"output": "Out, _", "last-error": "the last traceback", "library": "libraries", "cycle": "garbage"}
     return names.get(source.kind, "native code")

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from diag.analysis.footprint.idleness import Found
+from diag.analysis.holders.found import Found
+from diag.analysis.holders.heap import VARIABLES
 from diag.analysis.run import Buffer
 
 
@@ -26,14 +27,14 @@ def keepings_of(found: Found, live: list[Buffer]) -> list[Keeping]:
         index = found.direct.get(buffer, found.in_graph.get(buffer, -1))
         source = found.source.get(index)
         groups[(source.name, source.where, buffer in found.in_graph) if source else None][buffer] = index
-    holdings = []
+    keepings = []
     for key, members in groups.items():
         if key is None:
-            holdings.append(Keeping("no name found", "(a running op or graph, or native code)", list(members)))
+            keepings.append(Keeping("no name found", "(a running op or graph, or native code)", list(members)))
             continue
         path = found.tree.fork(set(members.values())) or found.tree.path(next(iter(members.values())))
-        is_users = path.source.kind in ("variable", "local", "thread", "output")
-        holdings.append(
+        is_users = path.source.kind in (*VARIABLES, "output")
+        keepings.append(
             Keeping(path.up_to_graph().text(), f"in {key[1]}" if key[1] else "", list(members), key[2], is_users)
         )
-    return holdings
+    return keepings

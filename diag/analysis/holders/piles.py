@@ -108,9 +108,7 @@ class Sorter:
 
     def by_source(self) -> Iterator[dict[Buffer, int]]:
         """The live buffers that were found, by their root. A shell's many names for its cache count as one."""
-        source_of: dict[int, Source] = {}
-        for index, step in self._tree.parent.items():
-            source_of[index] = step if isinstance(step, Source) else source_of[step[0]]
+        source_of = self._tree.sources()
         groups: dict[tuple[str, str], dict[Buffer, int]] = defaultdict(dict)
         for buffer, index in self._found.items():
             source = source_of[index]
@@ -136,9 +134,9 @@ class Sorter:
         others: tuple[tuple[str, str], ...] = ()
         if container and len(items) > 1:
             fork = container.objects[-1]
-            container, others = self._holders.get(fork) or self._holders.setdefault(
-                fork, self._all_holders(container, items)
-            )
+            if fork not in self._holders:
+                self._holders[fork] = self._all_holders(container, items)
+            container, others = self._holders[fork]
         key = (
             (path.source.kind, path.source.where, container.text())
             if container
@@ -148,11 +146,8 @@ class Sorter:
         holding = Holding(key, path, *self._heap.holder(path), container, members=len(members), others=others)
         holding.moment = self._run.now
         holding.began_in_library = path.source.kind == "library" and bool(path.source.where)
-        holding.library, holding.item, holding.item_bytes = (
-            objects[item].library,
-            self._buffer_of(item),
-            objects[item].viewed,
-        )
+        holding.item = self._buffer_of(item)
+        holding.library, holding.item_bytes = objects[item].library, objects[item].viewed
         holding.in_graph, holding.viewed_share = members[example] in self._entry, shares[len(shares) // 2]
         holding.branches = len({self._tree.path(item).source for item in items}) if container is None else 1
         if container:
@@ -197,7 +192,7 @@ class Sorter:
             if len({self._pattern[each] for each in twins}) < len(twins) and (outer := self._tree.fork(twins)):
                 container = fork = outer
             else:
-                others.append((path.source.kind, " ".join(filter(None, self._heap.holder(path)))))
+                others.append((path.source.kind, self._heap.describe(path)))
         return container, tuple(others)
 
     def _arrays_over(self, tree: Tree, buffers: set[int]) -> list[int]:

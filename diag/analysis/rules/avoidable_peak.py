@@ -10,8 +10,9 @@ from diag.analysis import operations
 from diag.analysis.findings import Finding, FindingSite
 from diag.analysis.footprint.gauges import Gauges
 from diag.analysis.footprint.history import ROOM, History, Spell
-from diag.analysis.footprint.idleness import Found, Suspect, Suspects, needed_until, never_back
+from diag.analysis.footprint.idleness import Suspect, Suspects, needed_until, never_back
 from diag.analysis.footprint.pressure import Pressure
+from diag.analysis.holders.found import Found
 from diag.analysis.holders.heap import Heap
 from diag.analysis.rules.base import Rule
 from diag.analysis.run import NEVER, Buffer, Run, distinct_lines
@@ -49,9 +50,9 @@ class AvoidablePeak(Rule):
 
     def on_sighting(self, event: Sighting) -> None:
         self._sees_reads &= event.sees_reads
-        self.on_census(Census(event.objects, event.roots, event.time))
+        self.on_census(event)
 
-    def on_census(self, event: Census) -> None:
+    def on_census(self, event: Census | Sighting) -> None:
         if not self._has_holes and any(gauge.total >= LEAST_FALL for gauge in self._gauges.by_device.values()):
             self._suspects.learn(Found(self.run, Heap(event)))
 

@@ -12,14 +12,13 @@ from diag.analysis.footprint.breakdowns import largest, rows_of
 from diag.analysis.footprint.demand import Demand
 from diag.analysis.footprint.gauges import Gauges
 from diag.analysis.footprint.host import Host
-from diag.analysis.footprint.idleness import Found
-from diag.analysis.footprint.pools import HOST, Pools
+from diag.analysis.footprint.pools import HOST, Pools, against_fragmentation
+from diag.analysis.holders.found import Found
 from diag.analysis.holders.heap import Heap
 from diag.analysis.holders.keepings import Keeping, keepings_of
 from diag.analysis.rules.base import Rule
 from diag.analysis.run import Buffer, Run, distinct_lines
 from diag.analysis.units import size
-from diag.trace.events import Census
 from diag.trace.footprint_events import OutOfMemory, Sighting
 
 MOST_ROWS = 4
@@ -33,7 +32,7 @@ class _Case:
     scene: Scene
     inside: str  # the modules around it
     owners: Table
-    holdings: list[Keeping] | None  # None: there was no search
+    keepings: list[Keeping] | None  # None: there was no search
     holders: Table | None
     has_trained: bool
 
@@ -67,10 +66,8 @@ class OutOfMemoryRule(Rule):
                 _file(self.run, self._cases, self._latest.pop(next(iter(self._latest))))
             case = self._latest[event.id] = self._case(event)
         if sighting is not None:
-            case.holdings = keepings_of(
-                Found(self.run, Heap(Census(sighting.objects, sighting.roots, 0))), self._live(event)
-            )
-            case.holders = Table("live by holder", largest(map(self._holder_row, case.holdings), MOST_ROWS))
+            case.keepings = keepings_of(Found(self.run, Heap(sighting)), self._live(event))
+            case.holders = Table("live by holder", largest(map(self._holder_row, case.keepings), MOST_ROWS))
 
     def findings(self) -> Iterator[Finding]:
         cases = self._cases.copy()
@@ -98,12 +95,12 @@ class OutOfMemoryRule(Rule):
         remark = "Not every step was recorded, so some owners are not known." if scene.has_holes else ""
         return _Case(scene, scope.modules(), Table("live by owner", rows, remark), None, None, has_trained)
 
-    def _holder_row(self, holding: Keeping) -> Row:
-        uses = [buffer.last_use for buffer in holding.buffers if buffer.last_use]
+    def _holder_row(self, keeping: Keeping) -> Row:
+        uses = [buffer.last_use for buffer in keeping.buffers if buffer.last_use]
         use = max(uses, key=lambda each: each.moment, default=None)
-        used = self.run.cite("", use.site) if use and holding.is_users else []
-        detail = SAVED if holding.in_graph else f"last used at {used[0].file}:{used[0].line}" if used else ""
-        return Row(f"{holding.name} {holding.where}".rstrip(), holding.nbytes, detail)
+        used = self.run.cite("", use.site) if use and keeping.is_users else []
+        detail = SAVED if keeping.in_graph else f"last used at {used[0].file}:{used[0].line}" if used else ""
+        return Row(f"{keeping.name} {keeping.where}".rstrip(), keeping.nbytes, detail)
 
     def _finding(self, case: _Case, count: int) -> Finding:
         run, scene = self.run, case.scene
@@ -153,7 +150,7 @@ class OutOfMemoryRule(Rule):
 
     def _advice(self, case: _Case, cause: Cause | None, culprit: Keeping | None) -> str:
         run, failure = self.run, case.scene.failure
-        saved = sum(holding.nbytes for holding in case.holdings or () if holding.in_graph)
+        saved = sum(keeping.nbytes for keeping in case.keepings or () if keeping.in_graph)
         mode = run.wording(failure.library, "no graph", "a mode without gradients")
         if cause is None:
             advice = (
@@ -166,8 +163,7 @@ class OutOfMemoryRule(Rule):
         elif cause.name == "an outsize batch":
             advice = "Bound the size of a batch: split or truncate the large ones, or batch by size and not by count."
         elif cause.name == "fragmentation":
-            advice = "Make the arrays that last before the large temporaries, or copy them elsewhere and drop them."
-            advice = f"{advice} {run.wording(failure.library, 'defragment', '')}".rstrip()
+            advice = against_fragmentation(run, failure.library)
         else:
             advice = "See which other processes use the device, and whether a library in this one allocates for itself."
         if 4 * saved > case.scene.live and not case.has_trained:
@@ -202,17 +198,17 @@ def _culprit(case: _Case, cause: Cause | None) -> tuple[Keeping | None, list[Buf
     """The holder of most of what is to blame, and those buffers."""
     pool = case.scene.pool
 
-    def blamed(holding: Keeping) -> list[Buffer]:
+    def blamed(keeping: Keeping) -> list[Buffer]:
         if cause and cause.loop:
-            return [each for each in holding.buffers if each.born > cause.loop.starts[1]]
+            return [each for each in keeping.buffers if each.born > cause.loop.starts[1]]
         if cause and cause.name == "fragmentation" and pool:
-            return [each for each in pool.pins if each in holding.buffers]
-        return [] if cause else holding.buffers
+            return [each for each in pool.pins if each in keeping.buffers]
+        return [] if cause else keeping.buffers
 
-    def weight(holding: Keeping) -> int:
-        return len(blamed(holding)) if cause and not cause.loop else sum(each.nbytes for each in blamed(holding))
+    def weight(keeping: Keeping) -> int:
+        return len(blamed(keeping)) if cause and not cause.loop else sum(each.nbytes for each in blamed(keeping))
 
-    culprit = max((each for each in case.holdings or () if each.is_users), key=weight, default=None)
+    culprit = max((each for each in case.keepings or () if each.is_users), key=weight, default=None)
     if culprit is None or not weight(culprit):
         return None, list(pool.pins) if pool and cause and cause.name == "fragmentation" else []
     evidence = blamed(culprit)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from diag.analysis.findings import Finding
-from diag.analysis.footprint.pools import ARRAYS, HOST, ROUNDING, STUCK, Pools, Standing
+from diag.analysis.footprint.pools import ARRAYS, HOST, ROUNDING, STUCK, Pools, Standing, against_fragmentation
 from diag.analysis.footprint.pressure import Pressure
 from diag.analysis.rules.base import Rule
 from diag.analysis.run import Run, distinct_lines
@@ -45,14 +45,13 @@ class PoolWaste(Rule):
 
     def _stuck(self, device: str, standing: Standing, library: str) -> Finding:
         stuck, pressure = standing.parts[STUCK], self._pressure.on(device)
-        advice = "Make the arrays that last before the large temporaries, or copy them elsewhere and drop them."
         return Finding(
             family="footprint",
             rule="pinned-cache",
             severity="warning" if pressure else "note",
             message=f"Emptying the cache left {size(stuck)} of it on the device, beside {size(standing.parts[ARRAYS])} "
             f"of arrays: a segment cannot be returned while any block in it is alive. {pressure}".rstrip(),
-            advice=f"{advice} {self.run.wording(library, 'defragment', '')}".rstrip(),
+            advice=against_fragmentation(self.run, library),
             count=len(standing.pins),
             bytes=stuck,
             sites=distinct_lines([row.site for row in standing.pinning if row.site]),

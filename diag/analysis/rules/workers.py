@@ -158,8 +158,8 @@ def _holder(census: Census, buffers: set[int]) -> tuple[str, str] | None:
     heap = Heap(census)
     tree = heap.tree()
     by_source: dict[object, list[int]] = {}
-    for index in tree.parent:
+    for index, source in tree.sources().items():
         if not buffers.isdisjoint(heap.objects[index].buffers):
-            by_source.setdefault(tree.path(index).source, []).append(index)
+            by_source.setdefault(source, []).append(index)
     path = tree.fork(max(by_source.values(), key=len)) if by_source else None
     return heap.holder(path) if path else None
