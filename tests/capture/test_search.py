@@ -83,20 +83,21 @@ def test_a_search_that_meets_a_limit_says_so_and_blames_nobody(record_script, mo
 
 @pytest.mark.parametrize("sift", [ancestry._ancestors, ancestry._in_python], ids=["as built", "in Python"])
 def test_an_object_whose_class_cannot_be_hashed_is_no_obstacle(record_script, monkeypatch, sift):
+    class Comparable(type):
+        def __eq__(cls, other):
+            return cls is other
+
+    owner = Comparable("Owner", (), {})()
+    owner.kept = []
+    monkeypatch.setattr(sys, "for_test", {"owners": [[owner]], "kept": owner.kept}, raising=False)
     monkeypatch.setattr(ancestry, "_ancestors", sift)
     recording = record_script("""
         import numpy as np
-        class Comparable(type):
-            def __eq__(cls, other):
-                return cls is other
-        class Owner(metaclass=Comparable):
-            pass
-        holder = {"owner": Owner()}
-        holder["owner"].kept = kept = []
+        from sys import for_test
         for _ in range(6):
-            kept.append(np.ones(1 << 16))
+            for_test["kept"].append(np.ones(1 << 16))
         """)
-    assert [finding.holder for finding in serious(recording)] == ["program_0.kept[0]"]
+    assert [finding.holder for finding in serious(recording)] == ["program_0.for_test['kept'][0]"]
 
 
 def test_the_programs_profiler_does_not_see_a_search_and_outlives_it(record_script):
