@@ -17,7 +17,7 @@ from diag.analysis.footprint.steadiness import steady_growth
 from diag.capture.host import host_limits, process_memory
 from diag.capture.host.c_heap import c_heap
 from diag.capture.host.pacing import Milestones
-from diag.trace.events import Alloc, End, Enter, Exit
+from diag.trace.events import Alloc, End, Enter, Exit, Free
 from diag.trace.host_events import HostMemory, Limit
 from diag.trace.sampling_events import Counted, Paused, Resumed
 
@@ -176,6 +176,14 @@ def test_kept_memory_in_a_threads_heap_with_a_past(python, write_script, past):
         print(c_heap().kept(c_heap().totals()))
         """)
     assert int(python(script).stdout) == pytest.approx(200 * 100_000, abs=3 * MIB)
+
+
+def test_the_last_reading_comes_after_the_frees_that_it_shows(record_script):
+    recording = record_script("import numpy as np\ndata = np.ones(1 << 20)\ndel data")
+    (*_, free, last) = [
+        each for each in events_of(recording, (Free, HostMemory)) if isinstance(each, Free) or each.occasion != "timer"
+    ]
+    assert isinstance(free, Free) and last.occasion == "report"
 
 
 def test_a_system_that_lacks_counters_is_told_so_and_the_rest_works(record_script, monkeypatch):

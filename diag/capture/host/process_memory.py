@@ -58,6 +58,7 @@ class ProcessMemory(Probe):
             steps.hurry()
 
     def before_report(self) -> None:
+        self._recorder.buffers.settle()  # or arrays that have gone would count in this reading
         if reading := self._try("report"):
             self._emit(reading)
 
