@@ -66,7 +66,8 @@ class Flow:
             Span(frozenset(self._ranks[at] for at in loop.members), loop.line or code.co_firstlineno)
             for loop in _loops(instructions, plain, edges, back_jumps)
         ]
-        self._maps = dict(_maps(instructions))
+        heads = {span.line for span in self.loops}  # a loop is known by its line, so two on one would count as one
+        self._maps = {at: made for at, made in _maps(instructions) if made.line not in heads}
         self.loops += {Span(frozenset({self._ranks[made.call]}), made.line) for made in self._maps.values()}
 
     def rank(self, offset: int, callee: str = "") -> int:

@@ -114,6 +114,7 @@ class Stacks:
         places: list[Place] = []
         ranks = []
         launched = max((at + 1 for at, frame in enumerate(frames) if self.is_launcher(frame.f_code)), default=0)
+        own = tuple((id(frame.f_code), frame.f_lasti) for frame in frames if is_own(frame.f_code.co_filename))
         frames = [frame for frame in frames[launched:] if not is_own(frame.f_code.co_filename)]
         for depth, frame in enumerate(frames):
             code, is_user = frame.f_code, self._is_user(frame)
@@ -140,6 +141,8 @@ class Stacks:
             # Above the user's code it would be a kernel's, or a test runner's.
             may_be_driven=bool(places) and places[-1].loop is None and places[-1].depth >= user_depth,
         )
+        if sys.version_info < (3, 12):  # once it is warm, a call that consumes a `map` runs at another offset
+            stack = self._stacks.setdefault((own, stack.codes, stack.ranks, site), stack)
         return self._stacks.setdefault(key, stack)
 
     def _loop(self, frame: FrameType, span: Span, is_user: bool, caller: int) -> Loop | None:

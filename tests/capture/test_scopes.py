@@ -76,6 +76,16 @@ def test_a_map_is_a_loop_of_its_own(record_script, line):
     assert found == {"for _ in range(7):": 7, line: 21}
 
 
+def test_a_map_in_a_loops_head_adds_no_steps(record_script):
+    line = "for y in list(map(torch.neg, [x] * 7)):"
+    assert steps(record_script(f"{PRELUDE}{line}\n    y + 1\n    y * 2")) == {line: 7}
+
+
+def test_a_map_goes_on_taking_turns_once_its_code_is_warm(record_script):
+    line = "seen.extend(map(lambda each: each + 1, (x, x)))"
+    assert steps(record_script(f"{PRELUDE}seen = []\nfor _ in range(40):\n    {line}"))[line] == 80
+
+
 def test_a_librarys_training_loop_has_steps(record_script, write_script, tmp_path, monkeypatch):
     loop = "def fit(model, optimizer, x):\n    for _ in range(7):\n        model(x).sum().backward()\n        optimizer.step()"
     write_script(loop, "site-packages/fitting_library.py")

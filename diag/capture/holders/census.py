@@ -132,8 +132,8 @@ class CensusTaker:
 
 @contextmanager
 def collector_held() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # else another thread may be about to switch it on again
+        gc.disable()
     try:
         yield
     finally:

@@ -131,6 +131,8 @@ def _operand(op: Any, name: str, position: int) -> Operand:
     exact = not (declared and name in _WRITE_SOME) and _READ_SOME.get(name) != argument.name
     if name in _TOUCH_NO_DATA or torch.Tag.inplace_view in op.tags or _TAKE_ONLY_SHAPE.get(name) == argument.name:
         reads = writes = False
+    elif name.startswith(("_cudnn_rnn", "miopen_rnn")) and argument.name == "dropout_state":
+        reads = False  # all streams share it, and torch orders them with an event of its own
     elif name in _IGNORE_SELF_WITHOUT_BETA and argument.name == "self":
         reads = _is_set(op, "beta")
     elif argument.name in _RUNNING_STATISTICS and name in _UPDATE_STATISTICS_IF:
