@@ -115,3 +115,26 @@ def test_a_librarys_cache_that_has_not_filled_up(run, cache, severity):
 def test_an_entry_with_arrays_in_its_key_and_its_value_counts_once(run):
     (finding,) = serious(run("seen = {}\nfor _ in range(12):\n    seen[torch.ones(1 << 16)] = torch.zeros(1 << 12)"))
     assert finding.count == 12
+
+
+@pytest.mark.parametrize("is_overtaken", [False, True])
+def test_the_order_in_which_a_pool_finishes_changes_no_verdict(run, is_overtaken):
+    source = f"""
+        import concurrent.futures, threading
+        last_is_made, total, futures = threading.Event(), torch.zeros(1 << 18), []
+        def read(index):
+            if {is_overtaken} and index == 9:
+                last_is_made.wait(60)
+            tile = torch.ones(1 << 18)
+            if index == 11:
+                last_is_made.set()
+            return tile
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            for index in range(12):
+                futures.append(pool.submit(read, index))
+                if index >= 2:
+                    total += futures[index - 2].result()
+            for future in futures[-2:]:
+                total += future.result()
+        """
+    assert leaks(run(source)) == [("steady-growth", "warning")]
