@@ -56,8 +56,11 @@ class Window:
 
     def is_after_own_step(self, buffer: Buffer, moment: int) -> bool:
         """Whether the moment is later than the step that made the buffer, or that took it from another thread."""
-        was_taken = buffer.taker is not None and self.loop in loops_around(buffer.taker)
-        return self.step_of(moment) > self.step_of(buffer.taken if was_taken else buffer.born)
+        return self.step_of(moment) > self.step_of(buffer.taken if self.has_taken(buffer) else buffer.born)
+
+    def has_taken(self, buffer: Buffer) -> bool:
+        """Whether one of this loop's steps got the buffer from another thread."""
+        return buffer.taker is not None and self.loop in loops_around(buffer.taker)
 
     def trend(self, buffers: Sequence[Buffer]) -> Trend:
         if not buffers:

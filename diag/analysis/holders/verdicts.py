@@ -232,6 +232,8 @@ def _is_one_calls_result(leak: Leak, window: Window) -> bool:
 def _is_used(window: Window, part: Part) -> bool:
     used = {buffer for buffer in part.made if window.is_after_own_step(buffer, buffer.last_read)}
     kept = set(part.kept)
+    if 2 * len(taken := set(filter(window.has_taken, kept))) > len(kept):
+        kept = taken  # how far other threads had got beyond these is chance
     # In a queue the items that wait are unread only because their turn has not come.
     served = max(
         (buffer.born for buffer in part.made if buffer not in kept and (buffer in used or buffer.taker)), default=None

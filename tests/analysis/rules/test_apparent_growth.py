@@ -123,14 +123,14 @@ def test_the_order_in_which_a_pool_finishes_changes_no_verdict(run, is_overtaken
         import concurrent.futures, threading
         last_is_made, total, futures = threading.Event(), torch.zeros(1 << 18), []
         def read(index):
-            if {is_overtaken} and index == 9:
+            if {is_overtaken} and index == 21:
                 last_is_made.wait(60)
             tile = torch.ones(1 << 18)
-            if index == 11:
+            if index == 23:
                 last_is_made.set()
             return tile
         with concurrent.futures.ThreadPoolExecutor(2) as pool:
-            for index in range(12):
+            for index in range(24):
                 futures.append(pool.submit(read, index))
                 if index >= 2:
                     total += futures[index - 2].result()
