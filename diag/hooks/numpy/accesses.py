@@ -145,6 +145,8 @@ class Accesses:
     def _call(self, access: Access, effect: Effect, keywords: tuple[str, ...], operands: dict[int, Operand]) -> None:
         first = CALLEE if effect.on_receiver else CALLEE + 1
         given = [(at - first, keywords[at], operands.get(at, NO_OPERAND)) for at in range(first, len(keywords))]
+        if effect.kind in ("reads", "views"):
+            given = [each for each in given if each[1] != "like"]  # it only chooses the library
         access.name = effect.name or access.name or "call"
         access.makes = effect.kind in ("reads", "views", "empty")
         if effect.kind == "unknown":

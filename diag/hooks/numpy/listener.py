@@ -1,9 +1,10 @@
 """Listens to the taps: gathers an operation's operands, and starts and ends its flight."""
 
 import functools
+import gc
 import sys
 import threading
-from types import FrameType
+from types import CodeType, FrameType, FunctionType, GeneratorType
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from diag.hooks.rewriting.compiler import is_rewritten
 from diag.hooks.rewriting.taps import HANDING_BACK, STORING, Operation, Tap, listen
 
 MOST_WAITING = 1000
+_DRAINING = ("reads", "unknown")
 _TEMPORARY_REFERENCES = 3 if native else 5  # to a value on its way through a tap, if nothing else holds it
 
 
@@ -40,6 +42,8 @@ class TapListener:
         self._gatherer = Gatherer(recorder, blocks, self._operands)
         self._accesses = Accesses(arrays)
         self._local = _Local()
+        # Code that a line runs through a callee with no frame, as `sum` does a generator: its id, the line's, the line.
+        self._drained: set[tuple[int, int, int]] = set()
 
     def __call__(self, tap: Tap, values: tuple[Any, ...]) -> None:
         if not self._recorder.active:  # it has stopped by itself, and the program should go on at full speed
@@ -114,7 +118,9 @@ class TapListener:
 
     def _returns_to_taps(self, frame: FrameType) -> bool:
         caller = frame.f_back
-        return caller is not None and is_rewritten(caller.f_code) and id(frame.f_code) not in self._operands.drained
+        if caller is None or not is_rewritten(caller.f_code):
+            return False
+        return not self._drained or (id(frame.f_code), id(caller.f_code), caller.f_lineno) not in self._drained
 
     def _may_keep(self, operation: Operation, value: Any) -> bool:
         is_record = operation.name == "choose" and type(value) in (tuple, dict)  # it may hold a list of arrays
@@ -131,6 +137,9 @@ class TapListener:
         if is_placed:
             self._recorder.arrive(thread, frame, operation)
         stored = self._gatherer.add(thread, operation, gathered, given)
+        if gathered.effect.kind in _DRAINING if gathered.effect else operation.name == "yield from":
+            for code in filter(None, map(_code_behind, values)):
+                self._drained.add((id(code), id(frame.f_code), frame.f_lineno))
         has_arrays = any(each.array or each.items or each.inside for each in gathered.operands.values())
         awaits_array = operation.form == "operator" and not tap.is_last and gathered.operands.get(0, NO_OPERAND).is_nan
         if has_arrays or awaits_array or stored is not None or (gathered.effect and gathered.effect.kind == "empty"):
@@ -149,3 +158,10 @@ class TapListener:
                 self._recorder.arrive(thread, frame, operation)
             self._flights.begin(thread, operation, self._accesses.of(operation, gathered.operands, gathered.effect))
         return stored
+
+
+def _code_behind(value: Any) -> CodeType | None:
+    """What computes the items of a generator or a `map`."""
+    if type(value) is map:
+        return next((each.__code__ for each in gc.get_referents(value) if type(each) is FunctionType), None)
+    return value.gi_code if type(value) is GeneratorType else None

@@ -1,9 +1,8 @@
 """Reduces each operand to what its operation needs. Nothing here refers to the program's objects afterwards."""
 
-import gc
 import math
 from collections import deque
-from types import FunctionType, GeneratorType, MemberDescriptorType
+from types import FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,8 +39,6 @@ _FOLLOW_OBJECTS = ("pickle", "save", "copy", "repr")
 class Operands:
     def __init__(self, recorder: Recorder, arrays: Arrays) -> None:
         self.callees = Callees(recorder.user_code)
-        # Code, by id, that a call runs for its items, as `sum` does a generator. Such a caller may have no frame.
-        self.drained: set[int] = set()
         self._inspectors = recorder.inspectors
         self._arrays = arrays
 
@@ -71,10 +68,6 @@ class Operands:
     def sampled(self, thread: ThreadScopes, value: Any, op: str) -> Operand:
         if type(value) in SCALARS or is_array(value):
             return self.plain(thread, value, op)
-        if type(value) is GeneratorType:
-            self.drained.add(id(value.gi_code))
-        elif type(value) is map:
-            self.drained.update(id(each.__code__) for each in gc.get_referents(value) if type(each) is FunctionType)
         found = containers.some_arrays(value, self.is_other_array)
         items, inside = (self._see_all(thread, each, op) for each in (found.items, found.inside))
         return Operand(items=items, inside=inside, is_partial=found.is_partial)

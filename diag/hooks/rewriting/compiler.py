@@ -2,15 +2,15 @@
 
 import ast
 import gc
-import warnings
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import CodeType, FunctionType
 from typing import Any
 
 from diag.capture.holders.tracked import instances_of
+from diag.hooks.muting import warnings_muted
 from diag.hooks.rewriting.placeholders import filled
 from diag.hooks.rewriting.taps import Tap
 from diag.hooks.rewriting.transformer import Transformer
@@ -18,7 +18,6 @@ from diag.hooks.rewriting.trees import copied
 
 _FUTURE_FLAGS = 0x1FE0000
 _COROUTINE_FLAG = 0x80
-_IGNORE = ("ignore", None, Warning, None, 0)
 
 # By id, since code objects from different files can be equal. A twin lives as long as its rewritten code does.
 _plain: dict[int, tuple[weakref.ref[CodeType], CodeType]] = {}
@@ -99,14 +98,11 @@ def _forget_dead() -> None:
 @contextmanager
 def quiet() -> Iterator[None]:
     """No warnings a second time, and no collections for the sake of a syntax tree."""
-    filters: Any = warnings.filters  # `catch_warnings` would make Python forget which ones it has shown
-    filters.insert(0, _IGNORE)
     if was_collecting := gc.isenabled():  # else another thread may be about to switch it on again
         gc.disable()
     try:
-        yield
+        with warnings_muted():
+            yield
     finally:
         if was_collecting:
             gc.enable()
-        with suppress(ValueError):
-            filters.remove(_IGNORE)
