@@ -48,6 +48,9 @@ class Gatherer:
                 operands[position] = reduce.key(thread, value, name, of_array=of_array)
             elif name in ("repr", "generate") or name in HANDING_BACK:
                 operands[position] = reduce.sampled(thread, value, name)
+            elif name == "remainder" and position == 1 and _is_formatted(operands.get(0, NO_OPERAND), value):
+                found = reduce.sampled(thread, value, name)  # the format may skip some of them
+                operands[position] = found._replace(items=(), inside=found.items + found.inside)
             elif type(value) in (list, tuple) and (position < key_at - 1 or operation.form in ("operator", "update")):
                 operands[position] = Operand(items=reduce.whole(thread, value[:MOST_ITEMS], name).items)
             else:
@@ -110,3 +113,8 @@ class Gatherer:
         """A pool tells the listener of the NumPy function that it calls."""
         effect = self._operands.callees.of(function)
         return effect == NOTHING or (effect.kind == "reads" and operation.name == "submit")
+
+
+def _is_formatted(left: Operand, right: object) -> bool:
+    """As in `"%d: %s" % (step, array)`."""
+    return left.array is None and issubclass(type(right), list | tuple | dict | deque)

@@ -88,6 +88,7 @@ def test_a_leak_is_found_with_its_holder(record_script, name):
     [
         "np.stack(history).sum()",
         "sum(history)",
+        "'%s' % history",
         "sum(each for each in history)",
         "import pickle; pickle.dumps(history)",
         "import scipy.linalg; scipy.linalg.block_diag(*history)",
