@@ -47,6 +47,7 @@ class Holding:
     members: int = 0
     nodes: int = 0
     oldest_node: int = 0
+    makers: frozenset[int] = frozenset()  # the threads that made the tensors in front of those nodes
     others: tuple[tuple[str, str], ...] = ()  # further holders: their source's kind, and their path
 
     @property
@@ -100,6 +101,7 @@ class Sorter:
             holding = self.holding(members)
             serials = [serial for entry in members.values() for serial in self._nodes[entry]]
             holding.nodes, holding.oldest_node, holding.in_graph = len(serials), min(serials), True
+            holding.makers = frozenset(buffer.birthplace.queue for buffer in members)
             if path := holding.path:
                 to_graph = [link for link in self._heap.objects[path.objects[-1]].links if link.kind == "graph"]
                 holding.path = Path(path.source, (*path.links, *to_graph[:1]))

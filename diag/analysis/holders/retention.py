@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from diag.analysis.holders.piles import CohortKey, Holding, Sorter, cohort_of
 from diag.analysis.holders.stores import Stores
-from diag.analysis.run import Buffer, Observer, Run
+from diag.analysis.run import Buffer, Observer, Run, Scope
 from diag.trace.events import Free
 
 MOST_FREED_KEPT = 100_000  # for each cohort
@@ -28,6 +28,8 @@ class Count(NamedTuple):
     nodes: int
     oldest_node: int
     items: int  # the arrays that hang on to them
+    makers: frozenset[int]  # the threads that made those
+    written_in: Scope | None  # of one of them
 
 
 @dataclass(slots=True)
@@ -36,6 +38,7 @@ class Graphs:
 
     holding: Holding
     counts: list[Count] = field(default_factory=list)
+    crosses_threads: bool = False  # one of the arrays was read by a step of another thread than its maker
 
 
 @dataclass(slots=True)
@@ -79,7 +82,9 @@ class Retention(Observer):
             if holding.is_one_cycle and group not in self._graphs:
                 continue
             graphs = self._graphs.setdefault(group, Graphs(holding))
-            graphs.counts.append(Count(self.run.now, holding.nodes, holding.oldest_node, holding.members))
+            scope = holding.item.written_in if holding.item else None
+            count = Count(self.run.now, holding.nodes, holding.oldest_node, holding.members, holding.makers, scope)
+            graphs.counts.append(count)
             if not holding.is_one_cycle and _says_more(holding, graphs.holding, holding.nodes, graphs.holding.nodes):
                 graphs.holding = self._with_store(holding)
 
@@ -90,8 +95,12 @@ class Retention(Observer):
 
     def on_free(self, event: Free) -> None:
         buffer = self.run.buffers.get(event.buffer)
-        if buffer is not None and buffer.alloc.site in self._sites and (cohort := self._cohorts.get(cohort_of(buffer))):
+        if buffer is None:
+            return
+        if buffer.alloc.site in self._sites and (cohort := self._cohorts.get(cohort_of(buffer))):
             cohort.freed.append(buffer)
+        if buffer.taker and (graphs := self._graphs.get(cohort_of(buffer))):
+            graphs.crosses_threads = True
 
     def piles(self) -> list[Pile]:
         live: dict[CohortKey, list[Buffer]] = defaultdict(list)

@@ -4,9 +4,9 @@ import bisect
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import Literal
 
+from diag.analysis.holders.graph_growth import counts_over, nodes_at_end
 from diag.analysis.holders.growth import (
     LEAST_RISES,
     LEAST_SUSPICIOUS_RISES,
@@ -17,7 +17,7 @@ from diag.analysis.holders.growth import (
 )
 from diag.analysis.holders.heap import Path
 from diag.analysis.holders.piles import Holding, cohort_of
-from diag.analysis.holders.retention import Count, Graphs, Pile
+from diag.analysis.holders.retention import Graphs, Pile
 from diag.analysis.run import Buffer, Run, Scope
 from diag.analysis.sampling import Sampling
 
@@ -274,10 +274,9 @@ def _belongs_to_a_model(part: Part) -> bool:
 
 def _add_nodes(run: Run, leak: Leak, all_graphs: list[Graphs], window: Window) -> None:
     for graphs in sorted(all_graphs, key=lambda each: each.holding.nodes):
-        inside = [count for count in graphs.counts if window.start <= count.moment <= window.end]
-        is_last_pass = window.ends[-1] == window.loop.ends[-1]
-        later = [count for count in graphs.counts if count.moment > window.end and is_last_pass]
-        if not inside or not (nodes := _nodes_at_end(window, inside + later[:1])):
+        counts = counts_over(window, graphs, pile_up=bool(leak.parts or leak.riders))
+        inside = [count for count in counts if count.moment <= window.end]
+        if not inside or not (nodes := nodes_at_end(window, counts)):
             continue
         before, after = (bisect.bisect(run.backward_starts, count.moment) for count in (inside[0], inside[-1]))
         is_awaited = before == after < len(run.backward_starts) and not _trains_each_step(run, window)
@@ -287,20 +286,6 @@ def _add_nodes(run: Run, leak: Leak, all_graphs: list[Graphs], window: Window) -
             leak.is_carried = len(inside) > 1 and inside[0].items == inside[-1].items
     library = run.libraries.get(leak.graphs.library) if leak.graphs else None
     leak.node_bytes = leak.nodes * library.node_bytes if library else 0
-
-
-def _nodes_at_end(window: Window, counts: list[Count]) -> int:
-    """An estimate for the window's end, or 0 unless the graph keeps its old nodes and steadily gains new ones."""
-    series = list({window.true_steps_to(count.moment): count.nodes for count in counts}.items())
-    rates = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(series)]
-    last_step, last_nodes = series[-1]
-    if not rates or last_step < LEAST_RISES or counts[-1].oldest_node > counts[0].oldest_node:
-        return 0
-    # It may pause, as in validation between epochs, but not shrink or fade.
-    overall = (last_nodes - series[0][1]) / (last_step - series[0][0])
-    if min(rates) < 0 or rates[-1] <= 0 or rates[-1] < overall / 2:
-        return 0
-    return round(last_nodes + overall * (window.true_steps_to(window.end) - last_step))
 
 
 def _trains_each_step(run: Run, window: Window) -> bool:
