@@ -6,6 +6,7 @@ import pickle
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -212,7 +213,8 @@ def test_what_cuda_lets_mix(emulated):
 def test_tracebacks_have_none_of_the_emulation_s_frames(emulated, fail):
     with pytest.raises((RuntimeError, IndexError)) as raised:
         fail(torch.ones(2, device="cuda"))
-    assert not [each for each in traceback.extract_tb(raised.tb) if "/diag/" in each.filename.replace("\\", "/")]
+    package = Path(diag.__file__).parent
+    assert not [each for each in traceback.extract_tb(raised.tb) if package in Path(each.filename).parents]
 
 
 def test_pinning(emulated):

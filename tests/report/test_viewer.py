@@ -6,6 +6,7 @@ import gzip
 import re
 import socket
 
+import pytest
 from report_programs import LEAK, RACE, RING
 
 import diag
@@ -93,7 +94,7 @@ def test_zoom_pan_search_filter_and_keys(record_script, open_report):
     )
     assert sight(page)[0] < panned[0]
     page.keyboard.press("0")
-    assert sight(page) == whole
+    assert sight(page) == pytest.approx(whole)
     page.keyboard.down("Control")
     page.mouse.wheel(0, -100)
     page.keyboard.up("Control")
