@@ -273,8 +273,10 @@ def _belongs_to_a_model(part: Part) -> bool:
 
 
 def _add_nodes(run: Run, leak: Leak, all_graphs: list[Graphs], window: Window) -> None:
+    # Tensors that are in use, and that no one container holds, are the work at hand of as many threads.
+    pile_up = bool(leak.parts) or any(part.holding.container for part in leak.riders)
     for graphs in sorted(all_graphs, key=lambda each: each.holding.nodes):
-        counts = counts_over(window, graphs, pile_up=bool(leak.parts or leak.riders))
+        counts = counts_over(window, graphs, pile_up=pile_up)
         inside = [count for count in counts if count.moment <= window.end]
         if not inside or not (nodes := nodes_at_end(window, counts)):
             continue

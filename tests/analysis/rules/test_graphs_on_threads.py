@@ -96,3 +96,25 @@ def test_a_slow_job_s_graph_does_not_grow_with_the_steps_of_others(record_script
         """
     recording = record_script(PRELUDE + textwrap.dedent(source))
     assert not serious(recording), str(recording)
+
+
+def test_more_and_more_jobs_at_work_are_no_leak(record_script):
+    source = """
+        go, threads = threading.Event(), []
+        def job(ready):
+            hidden = weight + 1
+            ready.set()
+            go.wait(60)
+            hidden.sum().backward()
+        loss_of(1)
+        for step in range(14):
+            threads.append(threading.Thread(target=job, args=(ready := threading.Event(),)))
+            threads[-1].start()
+            ready.wait(60)
+            loss_of(1)
+        go.set()
+        for thread in threads:
+            thread.join(60)
+        """
+    recording = record_script(PRELUDE + textwrap.dedent(source))
+    assert not serious(recording), str(recording)
