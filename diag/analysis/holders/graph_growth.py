@@ -20,7 +20,7 @@ def counts_over(window: Window, graphs: Graphs, *, pile_up: bool) -> list[Count]
 
 def nodes_at_end(window: Window, counts: list[Count]) -> int:
     """An estimate for the window's end, or 0 unless the graph keeps its old nodes and steadily gains new ones."""
-    series = list({window.true_steps_to(count.moment): count.nodes for count in counts}.items())
+    series = _a_whole_step_apart([(window.true_steps_to(count.moment), count.nodes) for count in counts])
     rates = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(series)]
     last_step, last_nodes = series[-1]
     if not rates or last_step < LEAST_RISES or counts[-1].oldest_node > counts[0].oldest_node:
@@ -30,6 +30,15 @@ def nodes_at_end(window: Window, counts: list[Count]) -> int:
     if min(rates) < 0 or rates[-1] <= 0 or rates[-1] < overall / 2:
         return 0
     return round(last_nodes + overall * (window.true_steps_to(window.end) - last_step))
+
+
+def _a_whole_step_apart(series: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """In mid-step, the nodes that a kept graph shares with the step's own may be counted for either."""
+    kept = series[-1:]
+    for step, nodes in reversed(series):
+        if step < kept[-1][0] - 1:
+            kept.append((step, nodes))
+    return kept[::-1]
 
 
 def _in_one_step(window: Window, first: Count, last: Count) -> bool:
