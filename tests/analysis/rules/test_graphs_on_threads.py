@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from support import serious
+from forked import run_forked
 
 PRELUDE = """
 import threading, torch
@@ -32,22 +32,34 @@ for pool in pools:
 """
 
 
+@pytest.fixture
+def serious(write_script, tmp_path):
+    """From a process of its own: beside other threads, each search here would go through all of pytest's objects."""
+
+    def run(source, loop=""):
+        ran = run_forked(tmp_path, write_script(PRELUDE + textwrap.dedent(source) + loop))
+        assert ran.status == 0, ran.stderr
+        return ran.serious
+
+    return run
+
+
 @pytest.fixture(params=["on_new_thread", "on_pool"])
-def run(request, record_script):
-    return lambda source: record_script(PRELUDE + textwrap.dedent(source) + LOOP.format(request.param))
+def loop(request):
+    return LOOP.format(request.param)
 
 
-def test_each_job_s_own_larger_graph_is_no_leak(run):
-    recording = run("""
+def test_each_job_s_own_larger_graph_is_no_leak(serious, loop):
+    source = """
         def job(step):
             global last
             last = loss_of(step + 1)
-        """)
-    assert not serious(recording), str(recording)
+        """
+    assert not serious(source, loop)
 
 
 @pytest.mark.parametrize("keep", ["total = total + loss{}", "total += loss{}", "losses.append(loss{})"])
-def test_a_graph_that_jobs_hand_on_is_a_leak(run, keep):
+def test_a_graph_that_jobs_hand_on_is_a_leak(serious, loop, keep):
     source = """
         total, losses = 0, []
         def job(step):
@@ -55,12 +67,12 @@ def test_a_graph_that_jobs_hand_on_is_a_leak(run, keep):
             loss = loss_of(2)
             {}
         """
-    (finding,) = serious(run(source.format(keep.format(""))))
-    assert finding.rule == "retained-graph" and keep[:5] in finding.holder
-    assert not serious(run(source.format(keep.format(".item()"))))
+    (finding,) = serious(source.format(keep.format("")), loop)
+    assert finding["rule"] == "retained-graph" and keep[:5] in finding["holder"]
+    assert not serious(source.format(keep.format(".item()")), loop)
 
 
-def test_a_worker_that_joins_late_does_not_hide_the_chains(record_script):
+def test_a_worker_that_joins_late_does_not_hide_the_chains(serious):
     source = """
         totals = [0, 0]
         def job(worker):
@@ -71,11 +83,11 @@ def test_a_worker_that_joins_late_does_not_hide_the_chains(record_script):
         for pool in pools:
             pool.shutdown()
         """
-    (finding,) = serious(record_script(PRELUDE + textwrap.dedent(source)))
-    assert finding.rule == "retained-graph"
+    (finding,) = serious(source)
+    assert finding["rule"] == "retained-graph"
 
 
-def test_a_slow_job_s_graph_does_not_grow_with_the_steps_of_others(record_script):
+def test_a_slow_job_s_graph_does_not_grow_with_the_steps_of_others(serious):
     source = """
         def let_others_work(count):
             for step in range(count):
@@ -94,11 +106,10 @@ def test_a_slow_job_s_graph_does_not_grow_with_the_steps_of_others(record_script
         for pool in pools:
             pool.shutdown()
         """
-    recording = record_script(PRELUDE + textwrap.dedent(source))
-    assert not serious(recording), str(recording)
+    assert not serious(source)
 
 
-def test_more_and_more_jobs_at_work_are_no_leak(record_script):
+def test_more_and_more_jobs_at_work_are_no_leak(serious):
     source = """
         go, threads = threading.Event(), []
         def job(ready):
@@ -116,5 +127,4 @@ def test_more_and_more_jobs_at_work_are_no_leak(record_script):
         for thread in threads:
             thread.join(60)
         """
-    recording = record_script(PRELUDE + textwrap.dedent(source))
-    assert not serious(recording), str(recording)
+    assert not serious(source)
