@@ -9,6 +9,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from support import faults
+
 PROGRAMS = Path(__file__).parent / "programs"
 MOST_FINDINGS = 3
 MOST_SITES = 6
@@ -48,7 +50,7 @@ class Case:
 
 
 def assert_no_fault(ran):
-    assert not [gap for gap in ran.report["gaps"] if "fault in diag" in gap or "does not fit" in gap]
+    assert not faults(ran.report["gaps"])
 
 
 def cases(*needs):

@@ -10,6 +10,7 @@ import textwrap
 
 import pytest
 from forked import TIMEOUT_S, Ran
+from support import faults
 
 import diag
 
@@ -111,8 +112,7 @@ def record_script(write_script, tmp_path, request, monkeypatch):
         finally:
             sys.path.remove(str(tmp_path))
             sys.modules.pop(name, None)
-        faults = [gap for gap in recording._results.summary().gaps if "fault in diag" in gap or "does not fit" in gap]
-        assert not faults
+        assert not faults(recording._results.summary().gaps)
         return recording
 
     return record

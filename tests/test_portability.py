@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import serious
+from support import faults, serious
 
 from diag.hooks.torch.versions import TESTED
 
@@ -26,7 +26,7 @@ def test_nothing_assumes_linux(python, write_script, tmp_path):
     assert done.returncode == 0, done.stderr
     report = json.loads((tmp_path / "r.json").read_text())
     assert [each["holder"][:9] for each in report["findings"] if each["severity"] != "note"] == ["previews["]
-    assert not [gap for gap in report["gaps"] if "fault in diag" in gap or "does not fit" in gap]
+    assert not faults(report["gaps"])
     assert "previews[" in (tmp_path / "r.html").read_text()
 
 

@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 from forked import run_forked
+from support import faults
 
 PRELUDE = """
 import threading, torch
@@ -39,6 +40,7 @@ def serious(write_script, tmp_path):
     def run(source, loop=""):
         ran = run_forked(tmp_path, write_script(PRELUDE + textwrap.dedent(source) + loop))
         assert ran.status == 0, ran.stderr
+        assert not faults(ran.report["gaps"])
         return ran.serious
 
     return run
